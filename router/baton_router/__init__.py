@@ -1,0 +1,1 @@
+"""The router: public APIs in, tokens back out as text."""

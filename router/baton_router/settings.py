@@ -1,0 +1,34 @@
+"""A router's settings."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from baton_shared.settings import MemberSettings
+
+
+class RouterSettings(MemberSettings, kw_only=True, frozen=True):
+    port: Annotated[int, Meta(ge=0, le=65535, description="The port of the public APIs.")] = 8000
+    served_model_name: Annotated[
+        tuple[str, ...], Meta(description="A name that clients may send instead of MODEL; * accepts any.")
+    ] = ()
+    disaggregate: Annotated[
+        Literal["always", "auto"],
+        Meta(description="With auto, a generation worker that has little left to compute does both phases."),
+    ] = "always"
+    api_key: Annotated[tuple[str, ...], Meta(description="A key that clients must send. Each is a tenant.")] = ()
+    admin_key: Annotated[str | None, Meta(description="The key for /admin/*.")] = None
+    allow_keyless: Annotated[bool, Meta(description="Listen beyond loopback without an API key.")] = False
+    max_body_bytes: Annotated[int, Meta(ge=1024, description="The largest request body.")] = 16 * 2**20
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], Meta(description="Template controls for requests that do not set them, as a JSON object.")
+    ] = {}
+    allow_unused_chat_template_kwargs: Annotated[
+        bool, Meta(description="Warn about a control that the template never reads, instead of refusing it.")
+    ] = False
+    images: Annotated[
+        Literal["refuse", "placeholder"], Meta(description="Refuse an image, or put a note to the model in its place.")
+    ] = "refuse"
+    rerender_share: Annotated[
+        float, Meta(ge=0, le=1, description="The share of requests that a worker renders again, as a check.")
+    ] = 0.01

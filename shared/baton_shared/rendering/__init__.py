@@ -1,0 +1,1 @@
+"""The one renderer: a chat goes in, token ids come out."""

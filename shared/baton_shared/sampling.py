@@ -1,0 +1,31 @@
+"""How tokens are chosen, and what is reported about each."""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """Complete and checked: the router has applied the model's defaults and minted the seed."""
+
+    max_tokens: int
+    seed: int = 0  # unsigned, 64 bits
+    num_choices: int = 1
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over prompt and output, as in transformers
+    presence_penalty: float = 0.0  # over the output only, as at OpenAI
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: frozenset[int] = frozenset()  # includes the end-of-text ids, unless the request ignores them
+    min_tokens: int = 0  # no stop token is drawn before the output has this many tokens
+    num_logprobs: int | None = None  # alternatives to report beside each token's own; None reports nothing
+    score_prompt: bool = False  # report logprobs of the prompt's tokens too
+    grammar: str | None = None  # in llguidance's format
+
+
+class Logprobs(Struct, array_like=True, frozen=True):
+    """The model's own distribution at one position, before penalties and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first

@@ -1,0 +1,1 @@
+"""The worker: one engine that serves both the context and the generation role."""

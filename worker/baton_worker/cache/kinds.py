@@ -1,0 +1,54 @@
+"""One small policy per layer kind: which blocks a sequence needs, and which a span of tokens writes.
+
+A block is what the layers of one kind keep for `block_size` tokens. Block `i` covers positions from `i * block_size`.
+Memory comes in pages of one size, and a block takes `num_pages` of them, so that all kinds share one pool.
+"""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+
+class Attention(Struct, frozen=True, tag=True, kw_only=True):
+    """Layers that keep keys and values for each token. A token sees itself and the `window - 1` before it."""
+
+    block_size: int
+    num_pages: int = 1
+    window: int | None = None
+
+    # The front of a block is of use without the rest.
+    divisible: ClassVar[bool] = True
+
+    def needed(self, num_computed: int) -> range:
+        """The blocks that a sequence needs to go on from `num_computed` tokens."""
+        return self.written(max(0, num_computed - self.window + 1) if self.window else 0, num_computed)
+
+    def written(self, start: int, end: int) -> range:
+        return range(start // self.block_size, -(-end // self.block_size))
+
+    def peak_blocks(self, num_tokens: int, span_tokens: int) -> int:
+        """The most blocks that a sequence holds at once on its way to `num_tokens`."""
+        every = len(self.written(0, num_tokens))
+        return min(every, len(self.written(0, self.window + span_tokens)) + 1) if self.window else every
+
+
+class Recurrent(Struct, frozen=True, tag=True, kw_only=True):
+    """Layers that keep one state. It lives in the block of the last token that entered it."""
+
+    block_size: int
+    num_pages: int = 1
+
+    divisible: ClassVar[bool] = False
+
+    def needed(self, num_computed: int) -> range:
+        return self.written(0, num_computed)
+
+    def written(self, start: int, end: int) -> range:
+        stop = -(-end // self.block_size)
+        return range(max(0, stop - 1), stop)
+
+    def peak_blocks(self, num_tokens: int, span_tokens: int) -> int:
+        return 2  # the state, and the snapshot that it is copied from
+
+
+LayerKind = Attention | Recurrent

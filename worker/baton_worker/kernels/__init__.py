@@ -1,0 +1,1 @@
+"""Compute kernels. The plain-torch ones run anywhere and are the reference for the rest."""

@@ -1,0 +1,1 @@
+"""Runs the model: a step goes in, sampled tokens come out."""

@@ -1,0 +1,77 @@
+"""The contract between the scheduler, which has no tensors, and a runner, which has no policy."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from baton_shared.sampling import Logprobs, Sampling
+from baton_worker.cache.kinds import LayerKind
+
+Pages = tuple[int, ...]  # the pages of one block
+
+
+class Draw(Struct, gc=False):
+    """A wish for the token that follows a span. The noise depends on seed, choice, position and token id alone."""
+
+    sampling: Sampling
+    choice: int
+    token_ids: Sequence[int]  # prompt and output so far; the new token's position is its length
+    num_prompt_tokens: int
+    allowed: NDArray[np.int32] | None = None  # the grammar's mask: bit `id % 32` of word `id // 32`
+
+
+class Span(Struct, gc=False):
+    """One sequence's part of a step: consecutive tokens, from position `start`.
+
+    `tables[kind][block]` are a block's pages, up to the block of the span's last token. Rows that the kind neither
+    needs nor writes are stale and must not be read, nor may a page's content past the sequence's end be trusted.
+    A recurrent kind's state is in the last row: it is read there (as zeros if `start` is 0) and written back there.
+    """
+
+    token_ids: Sequence[int]
+    start: int
+    tables: list[NDArray[np.int32]]  # [num_blocks, num_pages] for each layer kind
+    draw: Draw | None = None
+    targets: Sequence[int] = ()  # tokens to score: `targets[i]` is the one that follows `token_ids[i]`
+    num_logprobs: int = 0  # alternatives to report beside each target
+
+
+class Step(Struct):
+    copies: list[tuple[int, int]]  # (from, to) pages, copied in this order before any span runs
+    spans: list[Span]
+
+
+class Result(Struct, gc=False):
+    """What one span gave."""
+
+    token_id: int | None = None  # set if the span had a draw
+    logprobs: Logprobs | None = None  # set if the draw's sampling asks for them
+    scores: Sequence[Logprobs] = ()  # one for each target
+
+
+class Runner(Protocol):
+    """A loaded and checked model with its KV memory.
+
+    `run` is called from one thread, a step at a time. `read_block` and `write_block` are called from another,
+    also during a step, but only for blocks that the step does not write.
+    """
+
+    kinds: tuple[LayerKind, ...]  # full attention first, if the model has it
+    num_pages: int
+    dtype: str
+    weights: str  # a fingerprint of their values
+    vocab_size: int  # of the logits
+
+    def run(self, step: Step) -> list[Result]:
+        """One result for each span, in order."""
+
+    def block_bytes(self, kind: int) -> int:
+        """The size of what `read_block` returns."""
+
+    def read_block(self, kind: int, pages: Pages, num_tokens: int) -> bytes:
+        """A block in the device-independent layout. What lies past its first `num_tokens` tokens reads as zeros."""
+
+    def write_block(self, kind: int, pages: Pages, data: bytes | memoryview) -> None: ...
