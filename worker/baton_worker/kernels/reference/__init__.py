@@ -1,0 +1,1 @@
+"""Plain-torch kernels for any device and dtype. The tuned kernels are tested against them."""
