@@ -1,0 +1,67 @@
+"""The `baton` command: reads the command line and the environment, and runs one command."""
+
+import argparse
+import difflib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from baton_deploy import ERROR_PREFIX
+from baton_deploy.commands import COMMANDS, Command
+from baton_deploy.flags import add_flag, read_flags
+from baton_shared.errors import StartupError
+
+_PACKAGES = ("baton_shared", "baton_router", "baton_worker", "baton_deploy")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def main() -> None:
+    try:
+        command, values = parse(sys.argv[1:] or ["--help"], os.environ)
+        _start_logging()
+        command.run(values)
+    except StartupError as error:
+        sys.exit(ERROR_PREFIX + " ".join(str(error).splitlines()))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def parse(words: Sequence[str], environment: Mapping[str, str]) -> tuple[Command, dict[str, Any]]:
+    parser = _Parser(prog="baton", description="Serve a language model from a fleet.", allow_abbrev=False)
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        summary = command.run.__doc__
+        subparser = subparsers.add_parser(
+            name, help=summary, description=summary, usage="%(prog)s MODEL [flags]", allow_abbrev=False
+        )
+        for flag in command.flags:
+            add_flag(subparser, flag)
+    arguments, unknown = parser.parse_known_args(words)
+    command = COMMANDS[arguments.command]
+    if unknown:
+        subparsers.choices[arguments.command].error(_explain(unknown, command))
+    return command, read_flags(command.flags, arguments, environment)
+
+
+def _explain(unknown: list[str], command: Command) -> str:
+    """Names a flag but no value, which may be a key."""
+    names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+    if not names:
+        return "give one MODEL, and one value after each flag"
+    close = difflib.get_close_matches(names[0], [flag.name for flag in command.flags], n=1, cutoff=0.7)
+    return f"there is no flag {names[0]}" + (f"; the nearest is {close[0]}" if close else "")
+
+
+def _start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    for package in _PACKAGES:
+        logging.getLogger(package).setLevel(logging.INFO)
+    # Otherwise transformers tells a router, which needs none, that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

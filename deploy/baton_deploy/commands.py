@@ -1,0 +1,54 @@
+"""What each `baton` command does. Each imports what it runs only once chosen, so none loads another's libraries."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from msgspec import Struct
+
+from baton_deploy.flags import Flag, flags_of, make_settings
+from baton_router.settings import RouterSettings
+from baton_shared.errors import StartupError
+from baton_worker.settings import WorkerSettings
+
+
+class Command(Struct, frozen=True):
+    run: Callable[[dict[str, Any]], None]  # takes the values that were given; its docstring is the command's help
+    flags: list[Flag]
+
+
+def router(values: dict[str, Any]) -> None:
+    """Run one router of a fleet."""
+    from baton_shared.signing import Keyring
+
+    settings, keyring = make_settings(RouterSettings, values), Keyring.from_environment()
+    from baton_router.main import serve
+
+    serve(settings, keyring)
+
+
+def worker(values: dict[str, Any]) -> None:
+    """Run one worker of a fleet."""
+    from baton_shared.signing import Keyring
+
+    settings = make_settings(WorkerSettings, values)
+    _require_worker_extra(settings)
+    keyring = Keyring.from_environment()
+    from baton_worker.main import serve
+
+    serve(settings, keyring)
+
+
+def _require_worker_extra(settings: WorkerSettings) -> None:
+    for module in ["psutil", "sortedcontainers", *([] if settings.simulate else ["numba", "torch"])]:
+        if not find_spec(module):
+            raise StartupError(
+                f"A worker needs the [worker] extra, and {module} is missing. "
+                "In Baton's checkout, run: pip install '.[worker]'"
+            )
+
+
+COMMANDS = {
+    "router": Command(router, flags_of(RouterSettings)),
+    "worker": Command(worker, flags_of(WorkerSettings)),
+}
