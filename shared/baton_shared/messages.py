@@ -1,15 +1,127 @@
-"""What routers and workers say to each other."""
+"""What routers and workers say to each other. An envelope holds one command; a frame holds a worker's news."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from baton_shared.rendering.chat import Chat
+from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.sampling import Logprobs, Sampling
 
 Role = Literal["context", "generation"]
 State = Literal["starting", "ready", "draining"]
 FinishReason = Literal["stop", "length"]
+
+MAX_MESSAGE_BYTES = 256 * 2**20
+STATUS_SECONDS = 0.5  # a worker is never silent for longer
+
+
+class CacheFormat(Struct, frozen=True):
+    """Workers exchange blocks only if all of this is equal."""
+
+    weights: str
+    dtype: str
+    block_size: int
+    block_bytes: tuple[int, ...]  # for each layer kind
+
+
+def differences(one: Struct, other: Struct) -> str:
+    """The fields in which two structs differ, for a message."""
+    pairs = ((name, getattr(one, name), getattr(other, name)) for name in one.__struct_fields__)
+    return ", ".join(f"{name} ({mine} against {theirs})" for name, mine, theirs in pairs if mine != theirs)
+
+
+class Source(Struct, frozen=True):
+    """A worker to pull a sequence's blocks from."""
+
+    url: str
+    boot_id: bytes
+    num_tokens: int | None = None  # of a cached prefix; None in a hand-off, where it has all but the newest token
+
+
+# Commands
+
+
+class Open(Struct, tag=True):
+    """The first envelope on a link. Every frame on the link answers it."""
+
+
+class Start(Struct, tag=True, kw_only=True, omit_defaults=True):
+    request_id: str
+    # "context": one token for each choice, then a lease. "generation": admit now, and run on `Resume`.
+    phase: Literal["context", "generation", "both"]
+    prompt: bytes  # token ids, as little-endian 32-bit integers
+    outputs: dict[int, list[int]]  # each choice that is still open, and its tokens so far
+    sampling: Sampling
+    root: bytes
+    tenant: bytes = b""  # a keyed hash of the tenant's name
+    priority: int = 0
+    renderer: str = ""  # its fingerprint
+    controls: Controls | None = None  # None if the prompt is not a chat
+    chat: Chat | None = None  # set on the sample of requests that the worker renders again
+    source: Source | None = None
+
+
+class Resume(Struct, tag=True):
+    request_id: str
+    outputs: dict[int, list[int]]
+    source: Source
+
+
+class Stop(Struct, tag=True):
+    request_id: str
+    choice: int
+
+
+class Cancel(Struct, tag=True):
+    """Ends a request and releases its lease."""
+
+    request_id: str
+
+
+class Renew(Struct, tag=True):
+    request_id: str
+
+
+class Reset(Struct, tag=True):
+    request_id: str
+    tenant: bytes | None
+
+
+Command = Start | Resume | Stop | Cancel | Renew | Reset
+
+
+class Pull(Struct, tag=True):
+    """From worker to worker. It is answered by a frame for each block, in order, for as long as they are there."""
+
+    format: CacheFormat
+    blocks: list[tuple[int, bytes]]  # layer kind and path
+
+
+# News
+
+
+class Accepted(Struct, tag=True):
+    """A request is admitted, or a reset is done."""
+
+    request_id: str
+
+
+class Failed(Struct, tag=True):
+    request_id: str
+    status: int
+    message: str
+    param: str | None = None
+
+
+class Reuse(Struct, tag=True):
+    """Comes before a request's first output, and again if the worker has had to recompute."""
+
+    request_id: str
+    num_cached_tokens: int
+    prompt_scores: list[Logprobs] = []
+
+
+Notice = Accepted | Failed | Reuse
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -20,3 +132,26 @@ class Output(Struct, array_like=True, gc=False):
     token_id: int
     finish_reason: FinishReason | None = None  # "stop" when this very token is a stop token
     logprobs: Logprobs | None = None
+
+
+class BlockCounts(Struct, frozen=True, gc=False):
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    active: int = 0
+
+
+class Status(Struct, array_like=True, frozen=True, gc=False):
+    state: State = "starting"
+    running: int = 0
+    waiting: int = 0
+    queued_tokens: int = 0  # known and not yet computed
+    blocks: BlockCounts = BlockCounts()
+
+
+class Frame(Struct, array_like=True):
+    """All that a worker has for one router after a step. Notices are read before outputs."""
+
+    status: Status
+    notices: list[Notice]
+    outputs: list[Output]

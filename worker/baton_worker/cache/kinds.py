@@ -27,9 +27,10 @@ class Attention(Struct, frozen=True, tag=True, kw_only=True):
         return range(start // self.block_size, -(-end // self.block_size))
 
     def peak_blocks(self, num_tokens: int, span_tokens: int) -> int:
-        """The most blocks that a sequence holds at once on its way to `num_tokens`."""
-        every = len(self.written(0, num_tokens))
-        return min(every, len(self.written(0, self.window + span_tokens)) + 1) if self.window else every
+        """The most blocks that a sequence holds at once on its way to `num_tokens`, the source of a copy included."""
+        if self.window:  # a stretch that starts inside a block takes one more
+            num_tokens = min(num_tokens, self.window + span_tokens + self.block_size)
+        return len(self.written(0, num_tokens)) + 1
 
 
 class Recurrent(Struct, frozen=True, tag=True, kw_only=True):

@@ -1,0 +1,136 @@
+"""The blocks that one sequence holds, and how they follow it from step to step."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_shared.block_keys import Chain
+from baton_worker.cache.pool import Pool
+from baton_worker.cache.tree import Block
+
+
+class Holding:
+    """Between steps, it has exactly the blocks that each layer kind needs to go on from `num_computed`."""
+
+    def __init__(self, pool: Pool, chain: Chain, tenant: bytes) -> None:
+        self.chain = chain
+        self.tenant = tenant
+        self.num_computed = 0
+        self.may_commit = True  # until the cache is reset
+        self.snapshots: set[int] = set()  # the block boundaries at which recurrent state is worth keeping
+        self._pool = pool
+        self._blocks: list[dict[int, Block]] = [{} for _ in pool.kinds]  # by index, in order
+        self._tables = [np.zeros((0, kind.num_pages), np.int32) for kind in pool.kinds]
+        self._copied: list[Block] = []  # held until the step that copies from them has run
+
+    def resume(self, num_tokens: int) -> list[tuple[int, int]] | None:
+        """Take the blocks for going on from `num_tokens`. Returns the kind and index of each that is new and has yet
+        to be filled, or None, holding nothing, if there is no room for those.
+        """
+        pool = self._pool
+        found = {
+            (kind, index): tree.find(self.chain.path(index, num_tokens))
+            for kind, tree in enumerate(pool.trees)
+            for index in pool.kinds[kind].needed(num_tokens)
+        }
+        growth = sum(pool.kinds[kind].num_pages for (kind, _), block in found.items() if not block or not block.refs)
+        if growth > pool.num_available:
+            return None
+        for block in filter(None, found.values()):  # first, or allocating might evict them
+            pool.acquire(block)
+        for (kind, index), block in found.items():
+            self._put(kind, index, block or pool.allocate(kind))
+        self.num_computed = num_tokens
+        return [place for place, block in found.items() if block is None]
+
+    def block(self, kind: int, index: int) -> Block:
+        return self._blocks[kind][index]
+
+    def commit(self, kind: int, index: int) -> None:
+        """Offer a block for reuse, as far as it is computed."""
+        block = self._blocks[kind][index]
+        if self.may_commit and block.path is None:
+            self._put(kind, index, self._pool.commit(block, self.chain.path(index, self.num_computed), self.tenant))
+
+    def commit_last(self) -> None:
+        """Offer the exact point that the sequence has reached, since it stops there."""
+        for kind, blocks in enumerate(self._blocks):
+            if blocks:
+                self.commit(kind, next(reversed(blocks)))
+
+    def pages_to_reach(self, num_tokens: int, span_tokens: int) -> int:
+        """At most how many more pages are active at any time on the way to `num_tokens`."""
+        start, size = self.num_computed, self.chain.block_size
+        num_pages = 0
+        for kind, blocks in zip(self._pool.kinds, self._blocks, strict=True):
+            num_blocks = -(-num_tokens // size) - start // size
+            if start % size and _is_private(blocks[start // size]):
+                num_blocks -= 1
+            num_pages += kind.num_pages * min(num_blocks, kind.peak_blocks(num_tokens, span_tokens))
+        return num_pages
+
+    def prepare(self, end: int, copies: list[tuple[int, int]]) -> list[NDArray[np.int32]] | None:
+        """Get private blocks for computing up to `end`, and return the tables. None, changing nothing, if there is no
+        room. A shared block that has to be written is replaced by a copy, which is added to `copies`.
+        """
+        pool, start, size = self._pool, self.num_computed, self.chain.block_size
+        plans = []
+        num_pages = 0
+        for kind, blocks in zip(pool.kinds, self._blocks, strict=True):
+            # What is written builds on a partly filled block, or on a recurrent state wherever that is.
+            base = blocks.get((start - 1) // size) if start % size or not kind.divisible else None
+            written = kind.written(start, end)
+            num_pages += kind.num_pages * (len(written) - (base is not None and _is_private(base)))
+            plans.append((base, written))
+        if num_pages > pool.num_available:
+            return None
+
+        for number, (base, written) in enumerate(plans):
+            if base:
+                del self._blocks[number][(start - 1) // size]
+                self._put(number, written[0], base if _is_private(base) else self._copy(base, copies))
+            for index in written[base is not None :]:
+                self._put(number, index, pool.allocate(number))
+        return [table[: -(-end // size)] for table in self._tables]
+
+    def advance(self, end: int) -> None:
+        """A step has computed up to `end`: offer what is complete, and let go of what is no longer needed."""
+        start, size = self.num_computed, self.chain.block_size
+        self.num_computed = end
+        self._release_copied()
+        for number, (kind, blocks) in enumerate(zip(self._pool.kinds, self._blocks, strict=True)):
+            if kind.divisible:
+                for index in range(start // size, end // size):
+                    self.commit(number, index)
+            elif end in self.snapshots:
+                self.commit(number, end // size - 1)
+            for index in range(next(iter(blocks)), kind.needed(end).start):
+                self._pool.release(blocks.pop(index))
+
+    def release(self) -> None:
+        """Let go of everything, last block first, so that a leaf is evicted before its ancestors."""
+        self._release_copied()
+        for blocks in self._blocks:
+            while blocks:
+                self._pool.release(blocks.popitem()[1])
+        self.num_computed = 0
+
+    def _copy(self, source: Block, copies: list[tuple[int, int]]) -> Block:
+        copy = self._pool.allocate(source.kind)
+        copies.extend(zip(source.pages, copy.pages, strict=True))
+        self._copied.append(source)
+        return copy
+
+    def _release_copied(self) -> None:
+        while self._copied:
+            self._pool.release(self._copied.pop())
+
+    def _put(self, kind: int, index: int, block: Block) -> None:
+        self._blocks[kind][index] = block
+        table = self._tables[kind]
+        if index >= len(table):
+            table = self._tables[kind] = np.concatenate([table, np.zeros((index + 8, table.shape[1]), np.int32)])
+        table[index] = block.pages
+
+
+def _is_private(block: Block) -> bool:
+    return block.path is None and block.refs == 1

@@ -1,0 +1,46 @@
+"""The prefix tree of one layer kind: which computed blocks exist, by path."""
+
+from itertools import chain, islice
+from os.path import commonprefix
+
+from msgspec import Struct
+from sortedcontainers import SortedDict
+
+from baton_shared.block_keys import KEY_BYTES, TOKEN_BYTES
+from baton_worker.step import Pages
+
+
+class Block(Struct, eq=False, gc=False):
+    kind: int
+    pages: Pages
+    refs: int = 1
+    path: bytes | None = None  # set while it is in a tree; it is not written then
+    tenant: bytes = b""
+
+
+class Tree:
+    """A path starts with its parent's key, so in sorted order siblings are neighbours, and the best partial match is
+    next to where the query would go. No block points to its parent, so any block can go at any time.
+    """
+
+    def __init__(self, divisible: bool) -> None:
+        self._divisible = divisible
+        self.blocks: SortedDict = SortedDict()
+
+    def find(self, path: bytes) -> Block | None:
+        """A block that serves for `path`. Where blocks are divisible, it may hold further tokens."""
+        block: Block | None = self.blocks.get(path)
+        if block is None and self._divisible:
+            following = next(self.blocks.irange(minimum=path), b"")
+            if following.startswith(path):
+                block = self.blocks[following]
+        return block
+
+    def longest(self, path: bytes) -> bytes:
+        """The longest front of `path` that `find` finds, or just its parent's key."""
+        while len(path) > KEY_BYTES and self.find(path) is None:
+            before = islice(self.blocks.irange(maximum=path, reverse=True), 1)
+            after = islice(self.blocks.irange(minimum=path), int(self._divisible))
+            shared = max((len(commonprefix([path, other])) for other in chain(before, after)), default=0)
+            path = path[: max(KEY_BYTES, shared - shared % TOKEN_BYTES)]
+        return path
