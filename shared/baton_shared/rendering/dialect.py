@@ -1,0 +1,139 @@
+"""Finds the shape in which a template wants its messages, by rendering small chats and reading what comes out."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Message = dict[str, Any]
+# Takes messages and a template's other variables. Gives the prompt, or "" if the template raises.
+Trial = Callable[..., str]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_SHORT_ID = "a1b2c3d4e"
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}}]
+
+
+class CallStyle(Struct, frozen=True, kw_only=True):
+    """How a template wants a past tool call."""
+
+    arguments: Literal["object", "string"] = "object"
+    null_content: bool = False  # a turn without text needs None, not ""
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    needs_parts: frozenset[str]  # roles whose content must be a list of parts
+    takes_parts: frozenset[str]  # roles whose content may be several parts
+    takes_system: bool
+    takes_late_system: bool  # after the first message, and prints it in place
+    takes_developer: bool
+    must_alternate: bool
+    takes_tool_results: bool
+    call_style: CallStyle | None  # None if the template prints no tool calls
+    needs_short_ids: bool  # nine letters or digits
+    needs_result_names: bool
+    needs_one_thought: bool  # a turn with tool calls may have reasoning or content, not both
+    efforts: tuple[str, ...]  # the levels that the template does not raise on
+
+
+def discover(trial: Trial, *, names_developer: bool) -> Dialect:
+    probe = _Probe(trial)
+    call_style = probe.call_style()
+    style = call_style or CallStyle()
+    takes_results = "Result1" in probe.tool_round(style)
+    return Dialect(
+        needs_parts=probe.needs_parts,
+        takes_parts=frozenset(
+            role for role in ROLES if probe.prints(role, as_parts(["Part1", "Part2"]), "Part1", "Part2")
+        ),
+        takes_system=probe.keeps("system", "user"),
+        takes_late_system=probe.keeps("system", "user", "assistant", "system", "user")
+        and probe.keeps("user", "system"),
+        takes_developer=names_developer and probe.keeps("system", "developer", "user"),
+        must_alternate=not probe.keeps("user", "user", "assistant", "assistant", "user"),
+        takes_tool_results=takes_results,
+        call_style=call_style,
+        needs_short_ids=takes_results and not probe.tool_round(style, call_id="call_with_a_long_id"),
+        needs_result_names=takes_results and not probe.tool_round(style, named=False),
+        needs_one_thought=takes_results and not probe.tool_round(style, text="Text", thinking="Thought"),
+        efforts=tuple(effort for effort in EFFORTS if probe.accepts_effort(effort)),
+    )
+
+
+def as_parts(texts: list[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def _in_order(prompt: str, *texts: str) -> bool:
+    positions = [prompt.find(text) for text in texts]
+    return -1 not in positions and positions == sorted(positions)
+
+
+class _Probe:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self.needs_parts: frozenset[str] = frozenset()
+        # The user's role goes first, since the chats that try the others have user turns too.
+        for role in ("user", "system", "developer", "assistant", "tool"):
+            if not self.prints(role, "Sample", "Sample") and self.prints(role, as_parts(["Sample"]), "Sample"):
+                self.needs_parts |= {role}
+
+    def prints(self, role: str, content: Any, *texts: str) -> bool:
+        """Whether `texts` come out of such content, and not merely inside a dump of the list."""
+        message = {"role": role, "content": content}
+        if role == "tool":
+            prompt = self.tool_round(self.call_style() or CallStyle(), result=content)
+        elif role == "assistant":
+            prompt = self._trial([self._say("user", "Ask"), message, self._say("user", "Again")])
+        else:
+            prompt = self._trial([message] if role == "user" else [message, self._say("user", "Ask")])
+        is_dump = any(f"text{quote}:" in prompt for quote in "'\"")
+        return not is_dump and _in_order(prompt, *texts)
+
+    def keeps(self, *roles: str) -> bool:
+        texts = [f"Turn{number}" for number in range(len(roles))]
+        return _in_order(self._trial(list(map(self._say, roles, texts))), *texts)
+
+    def accepts_effort(self, effort: str) -> bool:
+        thinks = effort != "none"
+        chat = [self._say("user", "Ask")]
+        return bool(self._trial(chat, reasoning_effort=effort, thinking=thinks, enable_thinking=thinks))
+
+    def call_style(self) -> CallStyle | None:
+        for null_content in (False, True):
+            for style in (
+                CallStyle(null_content=null_content),
+                CallStyle(null_content=null_content, arguments="string"),
+            ):
+                prompt = self.tool_round(style)
+                if "Lisbon" in prompt and "{'city'" not in prompt:
+                    return style
+        return None
+
+    def tool_round(
+        self,
+        style: CallStyle,
+        *,
+        call_id: str = _SHORT_ID,
+        named: bool = True,
+        text: str = "",
+        result: Any = None,
+        **fields: str,
+    ) -> str:
+        arguments = {"city": "Lisbon"} if style.arguments == "object" else '{"city": "Lisbon"}'
+        call = {"id": call_id, "type": "function", "function": {"name": "look", "arguments": arguments}}
+        calling = self._say("assistant", text) | {"tool_calls": [call]} | fields
+        if style.null_content and not text:
+            calling["content"] = None
+        answering = self._say("tool", "Result1") | {"tool_call_id": call_id}
+        if named:
+            answering["name"] = "look"
+        if result:
+            answering["content"] = result
+        return self._trial([self._say("user", "Ask"), calling, answering], tools=_TOOLS)
+
+    def _say(self, role: str, text: str) -> Message:
+        return {"role": role, "content": as_parts([text]) if role in self.needs_parts else text}

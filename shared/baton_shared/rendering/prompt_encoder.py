@@ -1,0 +1,94 @@
+"""Turns a marked prompt into token ids, paying only for the pieces that are new.
+
+A piece is a control token that the template wrote and the text up to the next. A tokenizer cuts at added tokens
+before it does anything else, so the pieces' ids, joined, are those of the whole.
+"""
+
+from array import array
+from collections.abc import Collection
+
+from tokenizers import Tokenizer, normalizers
+
+from baton_shared.rendering.marks import MARK, ControlTokens, any_of, prefixes, unmark
+from baton_shared.rendering.piece_cache import PieceCache
+from baton_shared.rendering.text_encoder import TextEncoder, encode_with
+
+CACHE_BYTES = 64 * 2**20
+# What a token's `lstrip` and `rstrip` swallow: Unicode's White_Space, which is less than Python's.
+_WHITESPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace() and not "\x1c" <= char <= "\x1f")
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, text_encoder: TextEncoder, control_tokens: ControlTokens) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        controls = {token_id: token for token_id, token in added.items() if token.content in control_tokens.tokens}
+        self._tokenizer = tokenizer
+        self._text_encoder = text_encoder
+        self._control_tokens = control_tokens
+        self._packed_ids = {token.content: array("I", [token_id]).tobytes() for token_id, token in controls.items()}
+        self._strip_before = tuple(token.content for token in controls.values() if token.lstrip)
+        self._strip_after = frozenset(token.content for token in controls.values() if token.rstrip)
+        self._control_ids = frozenset(controls)
+        self._cache = PieceCache(CACHE_BYTES)
+        self.is_separable = _is_separable(tokenizer, control_tokens.tokens)
+
+    def encode(self, prompt: str, tenant: str) -> "array[int]":
+        if not self.is_separable and not self._spells_control_token(prompt):
+            return encode_with(self._tokenizer, unmark(prompt))
+        pieces = prompt.split(MARK)
+        pieces[0] = MARK + pieces[0]  # the one piece that starts with no token, and so has a key unlike any other
+        if self._strip_before:
+            for index, following in enumerate(pieces[1:]):
+                if following.startswith(self._strip_before):
+                    pieces[index] = pieces[index].rstrip(_WHITESPACE)
+        ids = array("I")
+        for piece in pieces:
+            packed = self._cache.get(tenant, piece)
+            if packed is None:
+                packed = self._encode_piece(piece)
+                if packed is None:
+                    return self.encode(self._control_tokens.drop_stray_marks(prompt), tenant)
+                self._cache.put(tenant, piece, packed)
+            ids.frombytes(packed)
+        return ids
+
+    def _encode_piece(self, piece: str) -> bytes | None:
+        """None if the piece's mark was a stray one."""
+        if piece.startswith(MARK):
+            return self._text_encoder.encode(piece[1:], starts_prompt=True)
+        token = self._control_tokens.pattern.match(piece)
+        if token is None:
+            return None
+        text = piece[token.end() :]
+        if token[0] in self._strip_after:
+            text = text.lstrip(_WHITESPACE)
+        return self._packed_ids[token[0]] + self._text_encoder.encode(text, starts_prompt=False)
+
+    def _spells_control_token(self, prompt: str) -> bool:
+        """Whether the whole tokenizer would find a control token that is not marked, if only by normalizing."""
+        first, *rest = self._control_tokens.drop_stray_marks(prompt).split(MARK)
+        texts = [first, *(self._control_tokens.pattern.sub("", piece, count=1) for piece in rest)]
+        return any(not self._control_ids.isdisjoint(encode_with(self._tokenizer, text)) for text in texts)
+
+
+def _is_separable(tokenizer: Tokenizer, control_tokens: Collection[str]) -> bool:
+    """Whether the tokenizer finds each control token wherever it stands, whatever is beside it."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    controls = [token for token in added if token.content in control_tokens]
+    others = [token.content for token in added if token.content not in control_tokens]
+    normalizer = tokenizer.normalizer
+    normalizes = normalizer is not None and not (isinstance(normalizer, normalizers.Sequence) and len(normalizer) == 0)
+    strips = any(token.lstrip or token.rstrip for token in controls)
+    return not (
+        any(token.single_word for token in added)
+        or (normalizes and any(token.normalized for token in controls))
+        or (strips and any(text != text.strip() for text in (*others, *control_tokens)))
+        or _can_run_into(others, control_tokens)
+        or _can_run_into([token.content for token in controls if token.normalized], others)
+    )
+
+
+def _can_run_into(lefts: Collection[str], rights: Collection[str]) -> bool:
+    """Whether one of `rights` can start inside one of `lefts`."""
+    whole, openings = any_of(rights), prefixes(rights)
+    return any(whole.search(left) or any(left[at:] in openings for at in range(1, len(left))) for left in lefts)

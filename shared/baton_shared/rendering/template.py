@@ -1,0 +1,141 @@
+"""One chat template: compiled once, and then run on chats."""
+
+import logging
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+
+from baton_shared.errors import RequestError, StartupError
+from baton_shared.rendering import analysis
+from baton_shared.rendering.chat import Chat, Controls
+from baton_shared.rendering.dialect import EFFORTS, Message, discover
+from baton_shared.rendering.marks import MARK, ControlTokens, any_of, prefixes, unmark
+from baton_shared.rendering.normalize import normalize
+from baton_shared.rendering.sandbox import SANDBOX
+
+log = logging.getLogger(__name__)
+
+# Where a prefill ends. Some templates look for this very text, which is what transformers appends.
+_PREFILL_END = "CONTINUE_FINAL_MESSAGE_TAG "
+
+
+def parse(name: str, source: str) -> nodes.Template:
+    try:
+        SANDBOX.compile(source, raw=True)  # an unknown filter shows only here
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(
+            f"Line {error.lineno} of the chat template {name!r} is not valid: {error.message} "
+            "Give a working one with --chat-template FILE."
+        ) from error
+    return SANDBOX.parse(source)
+
+
+class Template:
+    def __init__(self, name: str, source: str, control_tokens: ControlTokens, named_tokens: Mapping[str, str]) -> None:
+        tree = parse(name, source)
+        self.name = name
+        self.source = source
+        self.is_opaque = analysis.is_opaque(tree)
+        names_developer = "developer" in analysis.literals(tree)
+        self.reads = analysis.variables_read(tree)
+        if self.is_opaque:
+            log.warning("The chat template %r includes or imports another, so it accepts any control.", name)
+        self._control_tokens = control_tokens
+        self._named_tokens = {key: control_tokens.mark(token) for key, token in named_tokens.items()}
+        self._compiled = self._compile(assembled=())
+
+        assembled: set[str] = set()
+
+        def trial(messages: list[Message], **variables: Any) -> str:
+            try:
+                prompt = self._run(messages, 0.0, variables)
+            except RequestError:
+                return ""
+            assembled.update(control_tokens.find_unmarked(prompt))
+            return prompt
+
+        self.dialect = discover(trial, names_developer=names_developer)
+        if assembled:
+            self._compiled = self._compile(assembled)
+
+    def may_read(self, variable: str) -> bool:
+        return self.is_opaque or variable in self.reads
+
+    def render(self, chat: Chat, token_overrides: Mapping[str, str]) -> str:
+        """Return the prompt of a guarded chat, with a mark before each control token."""
+        messages = normalize(chat.messages, self.dialect, self._control_tokens.mark_reasoning)
+        self._refuse_dropped_tool_use(messages)
+        variables = self._fit_effort(chat.controls) | {"tools": chat.tools or None}
+        variables.update((key, MARK + token) for key, token in token_overrides.items())
+        if variables.pop("continue_final_message", False):
+            return self._run_prefill(messages, chat.now, variables)
+        return self._run(messages, chat.now, variables)
+
+    def _compile(self, assembled: Collection[str]) -> jinja2.Template:
+        """`assembled` are tokens that the template builds in steps, as `'<|' + role + '|>'` does."""
+        openings = any_of(prefixes(assembled))
+
+        def mark(literal: str) -> str:
+            starts = (found.start() for found in openings.finditer(literal) if found.end() == len(literal))
+            start = next(starts, None)
+            if start is None:
+                return self._control_tokens.mark(literal)
+            return self._control_tokens.mark(literal[:start]) + MARK + literal[start:]
+
+        tree = SANDBOX.parse(self.source)
+        for data in tree.find_all(nodes.TemplateData):
+            data.data = mark(data.data)
+        for constant in tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = mark(constant.value)
+        return SANDBOX.from_string(tree)
+
+    def _refuse_dropped_tool_use(self, messages: list[Message]) -> None:
+        drops_calls = self.dialect.call_style is None and not self.may_read("tools")
+        drops_results = not self.dialect.takes_tool_results and not self.may_read("tools")
+        if (drops_calls and any("tool_calls" in message for message in messages)) or (
+            drops_results and any(message["role"] == "tool" for message in messages)
+        ):
+            raise RequestError(
+                "This model's chat template cannot show tool calls and their results. "
+                "Remove them from the messages, or use a model that supports tools.",
+                param="messages",
+            )
+
+    def _fit_effort(self, controls: Controls) -> dict[str, Any]:
+        """Move an injected effort to the nearest level that the template accepts; in a tie, to the higher."""
+        effort, accepted = controls.values.get("reasoning_effort"), self.dialect.efforts
+        if "reasoning_effort" not in controls.injected or effort not in EFFORTS or effort in accepted:
+            return controls.values
+        if not accepted:
+            return {key: value for key, value in controls.values.items() if key != "reasoning_effort"}
+        nearest = min(reversed(accepted), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
+        return controls.values | {"reasoning_effort": nearest}
+
+    def _run_prefill(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
+        last = messages[-1]
+        if isinstance(last["content"], list):
+            last["content"][-1]["text"] += _PREFILL_END
+        else:
+            last["content"] = (last["content"] or "") + _PREFILL_END
+        rendered = self._run(messages, now, variables | {"add_generation_prompt": False})
+        prompt, end, after = rendered.rpartition(_PREFILL_END.rstrip())
+        if not end or "tool_calls" in last:
+            raise RequestError(
+                "The last message cannot be continued: it has tool calls, or the chat template does not print it.",
+                param="continue_final_message",
+            )
+        # A template that trims the message has taken the tag's space, and would have taken the message's own.
+        return prompt if after.startswith(" ") else prompt.rstrip()
+
+    def _run(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._named_tokens}
+        clock = {"strftime_now": lambda pattern: datetime.fromtimestamp(now, UTC).strftime(pattern)}
+        try:
+            return self._compiled.render(defaults | variables | clock, messages=messages)
+        except Exception as error:  # a template is a program, and odd input can make it raise anything
+            reason = unmark(str(error)[:500])
+            raise RequestError(f"The model's chat template refused the request: {reason}", param="messages") from error
