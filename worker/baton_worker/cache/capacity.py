@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 GPU_MEMORY_FRACTION = 0.9
 HOST_CACHE_SHARE = 0.4
 
-_UNLIMITED_POSITIONS = 2**20
+UNLIMITED_POSITIONS = 2**20
 _TOKENS_PER_SNAPSHOT = 1024
 _CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
 
@@ -68,13 +68,15 @@ def fit(
         available = available_bytes / settings.device_sharers if on_host else available_bytes
         num_pages = int(min(share - weight_bytes, available)) // page_bytes
 
-    max_model_len = _longest_sequence(settings, kinds, num_pages, max_positions or _UNLIMITED_POSITIONS)
+    max_model_len = longest_sequence(settings, kinds, num_pages, max_positions)
     num_tokens = bisect_right(range(1, 2**40), num_pages, key=lambda tokens: pages_for_tokens(kinds, tokens))
     log.info("KV cache: %s tokens in %s", f"{num_tokens:,}", _gib(num_pages * page_bytes))
     return num_pages, max_model_len
 
 
-def _longest_sequence(settings: WorkerSettings, kinds: Sequence[LayerKind], num_pages: int, max_positions: int) -> int:
+def longest_sequence(settings: WorkerSettings, kinds: Sequence[LayerKind], num_pages: int, max_positions: int | None) -> int:
+    max_positions = max_positions or UNLIMITED_POSITIONS
+
     def peak_pages(num_tokens: int) -> int:
         return sum(kind.num_pages * kind.peak_blocks(num_tokens, settings.step_tokens) for kind in kinds)
 

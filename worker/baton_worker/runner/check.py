@@ -1,0 +1,84 @@
+"""The start-up check: a forward path must give the logits of the model's own forward pass.
+
+A few sequences run together, in pieces of unequal length and then a token at a time, in a pool full of NaN. One of
+them crosses a block boundary and is embedded at the model's last positions.
+"""
+
+import numpy as np
+import torch
+from msgspec import structs
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from baton_worker.kernels.paged import PagedAttention
+from baton_worker.runner.batch import Batch, Forward
+from baton_worker.runner.config import UnservableError
+from baton_worker.runner.layout import Layout
+from baton_worker.runner.store import BlockStore
+from baton_worker.step import Span
+
+# Where each short sequence is cut. The long one is cut at the same distances from its end as the first of them.
+_CUTS = ((0, 2, 7, 8, 9), (0, 1, 7, 8, 9), (0, 6, 7, 8, 9), (0, 2, 7, 8, 9))
+_SHORT = 9
+# Of a row's error relative to its spread. Rounding stays several times below this; a wrong path is near 1.
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+
+
+class StartupCheck:
+    def __init__(self, model: PreTrainedModel, layout: Layout, num_positions: int) -> None:
+        """Record what the model itself computes, so make this before a forward path takes the model over."""
+        self._layout = layout
+        self._model_type = model.config.model_type
+        self._device = model.device
+        length = min(layout.kinds[0].block_size + 4, num_positions)
+        self._cuts = [*_CUTS, (0, *(length - _SHORT + cut for cut in _CUTS[0][1:]))]
+
+        random = np.random.default_rng(0)
+        vocab_size = model.get_input_embeddings().weight.shape[0]
+        short, long = (
+            random.integers(vocab_size, size=(len(_CUTS), _SHORT)),
+            random.integers(vocab_size, size=(1, length)),
+        )
+        self._token_ids: list[list[int]] = [*short.tolist(), *long.tolist()]
+        self._positions: list[Tensor] = []
+        self._expected: list[Tensor] = []
+        for token_ids, first in ((short, 0), (long, num_positions - length)):
+            inputs = torch.from_numpy(token_ids).to(self._device)
+            positions = (first + torch.arange(inputs.shape[1], device=self._device)).expand_as(inputs)
+            logits = model(input_ids=inputs, position_ids=positions, use_cache=False).logits
+            self._positions += positions
+            self._expected += logits[:, -_SHORT:].float()
+        self.vocab_size: int = logits.shape[-1]
+
+    def verify(self, forward: Forward, kernel: type[PagedAttention]) -> None:
+        errors = self._errors(forward, kernel).nan_to_num(torch.inf)
+        # Medians, because rounding may send a lone token to another expert. A fault spoils a sequence or a position.
+        worst = float(torch.cat([errors.median(dim=0).values, errors.median(dim=1).values]).max())
+        if worst > _TOLERANCES[self._layout.dtype]:
+            raise UnservableError(
+                self._model_type, f"in a packed batch its logits differ from its own forward pass's by {worst:.1%}"
+            )
+
+    def _errors(self, forward: Forward, kernel: type[PagedAttention]) -> Tensor:
+        """`[num_sequences, _SHORT]`, for the last tokens of each sequence."""
+        widths = [kind.num_pages for kind in self._layout.kinds]
+        pages = np.arange(2 * len(self._cuts) * sum(widths), dtype=np.int32)[::-1].reshape(len(self._cuts), 2, -1)
+        store = BlockStore(self._layout, pages.size, self._device, kernel)
+        store.pool.fill_(0xFF)
+
+        pieces: list[list[Tensor]] = [[] for _ in self._cuts]
+        for step in range(len(_CUTS[0]) - 1):
+            spans, positions, wanted, counts = [], [], [], []
+            for sequence, cuts in enumerate(self._cuts):
+                start, end = cuts[step : step + 2]
+                tables = np.split(pages[sequence], np.cumsum(widths)[:-1], axis=1)
+                spans.append(Span(self._token_ids[sequence][start:end], start, tables))
+                positions.append(self._positions[sequence][start:end])
+                counts.append(end - max(start, cuts[-1] - _SHORT))
+                num_rows = sum(map(len, positions))
+                wanted += range(num_rows - counts[-1], num_rows)
+            batch = structs.replace(Batch.pack(spans, wanted, store), positions=torch.cat(positions))
+            for piece, logits in zip(pieces, forward(batch).float().split(counts), strict=True):
+                piece.append(logits)
+        actual, expected = torch.stack([torch.cat(piece) for piece in pieces]), torch.stack(self._expected)
+        return (actual - expected).std(dim=-1) / expected.std(dim=-1)

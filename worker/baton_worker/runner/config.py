@@ -1,0 +1,100 @@
+"""What a checkpoint's config alone says about whether it can be served. Nothing here needs the weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from baton_shared.checkpoint import Checkpoint
+from baton_shared.errors import StartupError
+
+# Multimodal models whose wrapper adds nothing to a prompt of text. Others shift positions or unmask the prompt, which
+# the start-up check, run on the text model, would not see.
+_TEXT_INSIDE = frozenset({"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"})
+_LAYER_TYPES = frozenset(
+    {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "hybrid_sliding", "moe", "mlp"}
+)
+
+
+class UnservableError(StartupError):
+    """An architecture that Baton would get wrong."""
+
+    def __init__(self, model_type: str, cause: str) -> None:
+        super().__init__(
+            f"This {model_type} model cannot be served: {cause}. Families that work include Llama, Qwen, Gemma, "
+            "Mistral, Phi and gpt-oss, and the recurrent hybrids LFM2, Granite 4, Qwen3-Next and Qwen3.5."
+        )
+
+
+def describe(error: Exception) -> str:
+    """A library's error on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def servable_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    """The config of the checkpoint's text model, or a `StartupError` if it shows that the model cannot be served."""
+    _refuse_quantized(checkpoint)
+    model_type = str(checkpoint.config.get("model_type", "untyped"))
+    if model_type not in CONFIG_MAPPING:
+        raise UnservableError(model_type, "transformers does not define it, and a checkpoint's own code is never run")
+    try:
+        outer = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # each config class validates in its own way
+        raise StartupError(f"{checkpoint.folder / 'config.json'} is not valid. {describe(error)}") from error
+
+    config: PreTrainedConfig = outer
+    if model_type in _TEXT_INSIDE:
+        config = outer.get_text_config()
+        config.tie_word_embeddings = outer.tie_word_embeddings
+    elif "text_config" in outer.sub_configs:
+        raise UnservableError(model_type, f"the multimodal layouts served are {', '.join(sorted(_TEXT_INSIDE))}")
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnservableError(model_type, "it is not a decoder-only language model")
+    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
+        raise UnservableError(model_type, "its attention does not go through transformers' AttentionInterface")
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise UnservableError(model_type, f"it has {', '.join(sorted(unknown))} layers")
+    return config
+
+
+def stable_positions(config: PreTrainedConfig) -> int | None:
+    """The longest sequence in which a token's keys do not depend on how many tokens follow it.
+
+    LongRoPE changes every position's frequencies once a sequence passes the original length, which would void all its
+    cached blocks. Dynamic RoPE does the same, but only past `max_position_embeddings`.
+    """
+    limits = [
+        rope["original_max_position_embeddings"]
+        for rope in _rope_parameters(config)
+        if rope.get("rope_type") == "longrope"
+    ]
+    return min(limits, default=getattr(config, "max_position_embeddings", None))
+
+
+def _rope_parameters(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
+    """There is one set, or one for each layer type."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return (parameters for parameters in (rope, *rope.values()) if isinstance(parameters, dict))
+
+
+def _refuse_quantized(checkpoint: Checkpoint) -> None:
+    config = checkpoint.config | checkpoint.text_config
+    if (checkpoint.folder / "hf_quant_config.json").is_file():
+        raise QuantizedError("modelopt")
+    for key in ("quantization_config", "compression_config", "quantization"):
+        if scheme := config.get(key) or checkpoint.config.get(key):
+            raise QuantizedError(_scheme_name(scheme) if isinstance(scheme, dict) else str(scheme))
+
+
+def _scheme_name(scheme: dict[str, Any]) -> str:
+    if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
+        return "bitsandbytes"
+    return str(scheme.get("quant_method") or (f"{scheme['bits']}-bit" if "bits" in scheme else "an unnamed method"))
+
+
+class QuantizedError(StartupError):
+    def __init__(self, scheme: str) -> None:
+        super().__init__(
+            f"This checkpoint is quantized ({scheme}). Baton has no kernels for that, and expanding it would take "
+            "several times the memory. Use the model's bfloat16, float16 or float32 checkpoint."
+        )

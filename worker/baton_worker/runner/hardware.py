@@ -1,0 +1,58 @@
+"""Chooses the device and the dtype, and with them the kernels."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from baton_shared.errors import StartupError
+from baton_worker.cache.capacity import host_memory
+from baton_worker.kernels.paged import PagedAttention
+from baton_worker.kernels.reference import sampling
+from baton_worker.kernels.reference.attention import ReferenceAttention
+
+log = logging.getLogger(__name__)
+
+
+class Kernels(Struct, frozen=True):
+    attention: type[PagedAttention]
+    pick: Callable[[Tensor, sampling.Picks], list[int]]
+    linear: Callable[[Tensor, Tensor | None], nn.Module] | None = None  # from a weight and a bias; None keeps torch's
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.device_count() else "cpu"
+    try:
+        probe = torch.ones(1, device=name)
+        probe.item()
+    except Exception as error:  # each backend fails in its own way
+        cause = str(error).partition("\n")[0]
+        raise StartupError(f"The device {name!r} cannot be used ({cause}). Fix it, or pass --device cpu.") from error
+    return probe.device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cpu":
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterable[int]) -> Kernels:
+    return Kernels(ReferenceAttention, sampling.pick)
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """Total and available bytes."""
+    if device.type != "cuda":
+        return host_memory()
+    torch.cuda.empty_cache()
+    available, total = torch.cuda.mem_get_info(device)
+    return total, available

@@ -1,0 +1,120 @@
+"""Sorts a model's layers into kinds, and gives each layer its place in a block's pages."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Self
+
+import torch
+from msgspec import Struct
+
+from baton_worker.cache.kinds import Attention, LayerKind, Recurrent
+
+_TOLERATED_WASTE = 1 / 16  # of a block, to get fewer and larger pages
+
+
+class AttentionLayer(Struct, frozen=True):
+    """One call of the attention function in a forward pass."""
+
+    num_kv_heads: int
+    head_size: int
+    window: int | None
+    source: int | None = None  # the earlier layer whose keys and values this one reads, keeping none itself
+
+
+class State(Struct, frozen=True):
+    """One tensor that a recurrent layer keeps for a sequence."""
+
+    field: str  # `conv_states` or `recurrent_states`, as transformers' cache names them
+    index: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class RecurrentLayer(Struct, frozen=True):
+    mixer: str  # the name of the module that reads and writes the states
+    cache_index: int  # its layer in transformers' cache
+    states: tuple[State, ...]
+
+
+class KVPlace(Struct, frozen=True):
+    """An attention layer's keys and values lie within one page of each block."""
+
+    kind: int
+    column: int  # which of the block's pages
+    offset: int  # in bytes
+    shape: tuple[int, int, int, int]  # 2, num_kv_heads, block_size, head_size
+    writes: bool = True  # False if the place is another layer's
+
+
+class Layout(Struct, frozen=True):
+    """Attention alone sets the page size. A recurrent block is all its states end to end, across its pages."""
+
+    dtype: torch.dtype
+    page_bytes: int
+    kinds: tuple[LayerKind, ...]  # full attention, then windows from the widest, then the recurrent kind
+    attention: list[KVPlace]  # in the order of a forward pass
+    recurrent: list[tuple[RecurrentLayer, int]]  # each with the offset of its first state
+    state_bytes: int
+
+    @classmethod
+    def plan(
+        cls,
+        attention: Sequence[AttentionLayer],
+        recurrent: Sequence[RecurrentLayer],
+        block_size: int,
+        dtype: torch.dtype,
+    ) -> Self:
+        shapes = [(2, layer.num_kv_heads, block_size, layer.head_size) for layer in attention]
+        windows = sorted({layer.window for layer in attention}, key=lambda window: -(window or math.inf))
+        owners = [
+            [index for index, layer in enumerate(attention) if layer.window == window and layer.source is None]
+            for window in windows
+        ]
+        sizes = [[math.prod(shapes[index]) * dtype.itemsize for index in indices] for indices in owners]
+        *offsets, state_bytes = accumulate(
+            (sum(state.num_bytes for state in layer.states) for layer in recurrent), initial=0
+        )
+        page_bytes = _page_bytes(sizes) if sizes else state_bytes
+
+        kinds: list[LayerKind] = []
+        places: dict[int, KVPlace] = {}
+        for kind, window in enumerate(windows):
+            packed = _pack(sizes[kind], page_bytes)
+            kinds.append(Attention(block_size=block_size, num_pages=packed[-1][0] + 1, window=window))
+            for index, (column, offset) in zip(owners[kind], packed, strict=True):
+                places[index] = KVPlace(kind, column, offset, shapes[index])
+        for index, layer in enumerate(attention):
+            if layer.source is not None:
+                place = places[layer.source]
+                places[index] = KVPlace(place.kind, place.column, place.offset, place.shape, writes=False)
+        if recurrent:
+            kinds.append(Recurrent(block_size=block_size, num_pages=-(-state_bytes // page_bytes)))
+        ordered = [places[index] for index in range(len(attention))]
+        return cls(dtype, page_bytes, tuple(kinds), ordered, list(zip(recurrent, offsets, strict=True)), state_bytes)
+
+
+def _page_bytes(sizes: list[list[int]]) -> int:
+    """The largest page that wastes little of any kind's block. `sizes` are each kind's layers, in bytes."""
+
+    def waste(page_bytes: int) -> float:
+        return max(1 - sum(layers) / ((_pack(layers, page_bytes)[-1][0] + 1) * page_bytes) for layers in sizes)
+
+    largest_layer = max(map(max, sizes))
+    candidates = {total for layers in sizes for total in accumulate(layers) if total >= largest_layer}
+    return min(candidates, key=lambda page_bytes: (max(waste(page_bytes), _TOLERATED_WASTE), -page_bytes))
+
+
+def _pack(sizes: list[int], page_bytes: int) -> list[tuple[int, int]]:
+    """Each layer's column and offset. No layer straddles two pages."""
+    places, column, offset = [], 0, 0
+    for size in sizes:
+        if offset + size > page_bytes:
+            column, offset = column + 1, 0
+        places.append((column, offset))
+        offset += size
+    return places

@@ -1,0 +1,95 @@
+"""Runs the scheduler's steps on a model."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from msgspec import structs
+
+from baton_worker.runner.batch import Batch, Forward
+from baton_worker.runner.hardware import Kernels
+from baton_worker.runner.sampler import sample, score
+from baton_worker.runner.store import BlockStore
+from baton_worker.step import Result, Span, Step
+
+SCORED_ROWS = 128  # in one forward pass, so that scoring a prompt holds no more logits than a full batch of draws
+
+
+class ModelRunner:
+    """The `Runner` for real weights."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        store: BlockStore,
+        kernels: Kernels,
+        *,
+        weights: str,
+        vocab_size: int,
+        max_model_len: int,
+    ) -> None:
+        self.kinds = store.layout.kinds
+        self.num_pages = len(store.pool)
+        self.dtype = str(store.layout.dtype).removeprefix("torch.")
+        self.weights = weights
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len
+        self.block_bytes = store.block_bytes
+        self.read_block = store.read_block
+        self.write_block = store.write_block
+        self._forward = forward
+        self._store = store
+        self._pick = kernels.pick
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> list[Result]:
+        self._store.copy_pages(step.copies)
+        results = [Result() for _ in step.spans]
+        for pieces in _passes(step.spans):
+            self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
+        return results
+
+    def _run_pass(self, spans: Sequence[Span], results: Sequence[Result]) -> None:
+        drawn_rows: list[int] = []
+        scored_rows: list[int] = []
+        end = 0
+        for span in spans:
+            scored_rows += range(end, end + len(span.targets))
+            end += len(span.token_ids)
+            if span.draw:
+                drawn_rows.append(end - 1)
+        logits = self._forward(Batch.pack(spans, drawn_rows + scored_rows, self._store))
+
+        if drawn_rows:
+            drawn = iter(sample(logits[: len(drawn_rows)], [span.draw for span in spans if span.draw], self._pick))
+            for span, result in zip(spans, results, strict=True):
+                if span.draw:
+                    result.token_id, result.logprobs = next(drawn)
+        if scored_rows:
+            targets = [target for span in spans for target in span.targets]
+            counts = [span.num_logprobs for span in spans for _ in span.targets]
+            scores = iter(score(logits[len(drawn_rows) :], targets, counts))
+            for span, result in zip(spans, results, strict=True):
+                result.scores = [*result.scores, *(next(scores) for _ in span.targets)]
+
+
+def _passes(spans: Sequence[Span]) -> Iterator[list[tuple[int, Span]]]:
+    """Cut a step into forward passes, keeping its order: pieces of spans, each with its span's index.
+
+    A piece keeps its span's tables, so a recurrent state stays in the row where the span's end puts it.
+    """
+    pieces: list[tuple[int, Span]] = []
+    room = SCORED_ROWS
+    for index, span in enumerate(spans):
+        while len(span.targets) > room:
+            if room:
+                head = structs.replace(span, token_ids=span.token_ids[:room], targets=span.targets[:room], draw=None)
+                pieces.append((index, head))
+            yield pieces
+            span = structs.replace(
+                span, token_ids=span.token_ids[room:], targets=span.targets[room:], start=span.start + room
+            )
+            pieces, room = [], SCORED_ROWS
+        pieces.append((index, span))
+        room -= len(span.targets)
+    if pieces:
+        yield pieces
