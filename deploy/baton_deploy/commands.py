@@ -7,8 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from baton_deploy.flags import Flag, flags_of, make_settings
+from baton_deploy.settings import UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
+from baton_shared.signing import Keyring
 from baton_worker.settings import WorkerSettings
 
 
@@ -17,10 +19,16 @@ class Command(Struct, frozen=True):
     flags: list[Flag]
 
 
+def up(values: dict[str, Any]) -> None:
+    """Run a Redis, a router and workers on this host."""
+    _require_worker_extra(make_settings(WorkerSettings, values))
+    from baton_deploy.up import run
+
+    run(values)
+
+
 def router(values: dict[str, Any]) -> None:
     """Run one router of a fleet."""
-    from baton_shared.signing import Keyring
-
     settings, keyring = make_settings(RouterSettings, values), Keyring.from_environment()
     from baton_router.main import serve
 
@@ -29,8 +37,6 @@ def router(values: dict[str, Any]) -> None:
 
 def worker(values: dict[str, Any]) -> None:
     """Run one worker of a fleet."""
-    from baton_shared.signing import Keyring
-
     settings = make_settings(WorkerSettings, values)
     _require_worker_extra(settings)
     keyring = Keyring.from_environment()
@@ -49,6 +55,8 @@ def _require_worker_extra(settings: WorkerSettings) -> None:
 
 
 COMMANDS = {
+    # --context and --generation stand in for --role.
+    "up": Command(up, [flag for flag in flags_of(UpSettings, RouterSettings, WorkerSettings) if flag.field != "role"]),
     "router": Command(router, flags_of(RouterSettings)),
     "worker": Command(worker, flags_of(WorkerSettings)),
 }

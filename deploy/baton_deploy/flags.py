@@ -41,7 +41,7 @@ class Flag(Struct, frozen=True, kw_only=True):
         """The values that pass the check, in words."""
         match self.kind:
             case inspect.LiteralType(values=values):
-                return " or ".join(map(str, values))
+                return "one of " + ", ".join(map(str, values))
             case inspect.BoolType():
                 return "true or false"
             case inspect.DictType():

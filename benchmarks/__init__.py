@@ -1,0 +1,1 @@
+"""Measures OpenAI-compatible servers against each other, taking turns on the same cores."""
