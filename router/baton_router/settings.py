@@ -17,6 +17,9 @@ class RouterSettings(MemberSettings, kw_only=True, frozen=True):
         Meta(description="With auto, a generation worker that has little left to compute does both phases."),
     ] = "always"
     api_key: Annotated[tuple[str, ...], Meta(description="A key that clients must send. Each is a tenant.")] = ()
+    api_keys_file: Annotated[
+        str | None, Meta(description="A file with a tenant's name and a key on each line. It is reloaded live.")
+    ] = None
     admin_key: Annotated[str | None, Meta(description="The key for /admin/*.")] = None
     allow_keyless: Annotated[bool, Meta(description="Listen beyond loopback without an API key.")] = False
     max_body_bytes: Annotated[int, Meta(ge=1024, description="The largest request body.")] = 16 * 2**20

@@ -5,6 +5,7 @@ block's parent is a root that takes the fleet's secret to compute, so no caller 
 """
 
 from array import array
+from bisect import bisect_left
 from hashlib import sha256
 
 import msgspec
@@ -46,6 +47,13 @@ class Chain:
         """The path of block `index` of the first `num_tokens` tokens, which may end inside it."""
         start = index * self.block_size
         return self.key(index) + self.token_ids[start : min(start + self.block_size, num_tokens)].tobytes()
+
+    def shared_blocks(self, other: "Chain", least: int, most: int) -> int:
+        """How many full blocks, up to `most`, two chains share. Zero if that is fewer than `least`."""
+        most = min(most, len(other.token_ids) // self.block_size)
+        if least > most or self.key(least) != other.key(least):
+            return 0
+        return bisect_left(range(most + 1), True, lo=least, key=lambda count: self.key(count) != other.key(count)) - 1
 
     def hints(self) -> list[bytes]:
         self.key(len(self.token_ids) // self.block_size)

@@ -10,6 +10,8 @@ from baton_shared.sampling import Logprobs, Sampling
 Role = Literal["context", "generation"]
 State = Literal["starting", "ready", "draining"]
 FinishReason = Literal["stop", "length"]
+# "context": one token for each choice, then a lease. "generation": admit now, and run on `Resume`.
+Phase = Literal["context", "generation", "both"]
 
 MAX_MESSAGE_BYTES = 256 * 2**20
 STATUS_SECONDS = 0.5  # a worker is never silent for longer
@@ -31,11 +33,10 @@ def differences(one: Struct, other: Struct) -> str:
 
 
 class Source(Struct, frozen=True):
-    """A worker to pull a sequence's blocks from."""
+    """A worker to pull blocks from."""
 
     url: str
     boot_id: bytes
-    num_tokens: int | None = None  # of a cached prefix; None in a hand-off, where it has all but the newest token
 
 
 # Commands
@@ -47,21 +48,23 @@ class Open(Struct, tag=True):
 
 class Start(Struct, tag=True, kw_only=True, omit_defaults=True):
     request_id: str
-    # "context": one token for each choice, then a lease. "generation": admit now, and run on `Resume`.
-    phase: Literal["context", "generation", "both"]
+    phase: Phase
     prompt: bytes  # token ids, as little-endian 32-bit integers
     outputs: dict[int, list[int]]  # each choice that is still open, and its tokens so far
     sampling: Sampling
     root: bytes
-    tenant: bytes = b""  # a keyed hash of the tenant's name
+    tenant: bytes = b""  # a hash of the tenant's name; empty on a router without keys
     priority: int = 0
     renderer: str = ""  # its fingerprint
     controls: Controls | None = None  # None if the prompt is not a chat
     chat: Chat | None = None  # set on the sample of requests that the worker renders again
-    source: Source | None = None
+    source: Source | None = None  # a peer that has more of the prompt
+    is_retry: bool = False  # its client is already being answered, so a full queue does not refuse it
 
 
 class Resume(Struct, tag=True):
+    """The hand-off: `source` holds a lease on all but the newest token of each choice."""
+
     request_id: str
     outputs: dict[int, list[int]]
     source: Source
@@ -90,14 +93,35 @@ class Reset(Struct, tag=True):
 Command = Start | Resume | Stop | Cancel | Renew | Reset
 
 
+# From worker to worker
+
+
+class Ask(Struct, tag=True):
+    """How many of these tokens can the peer give? The answer is a number, after a None for each while that the peer
+    is still computing them.
+    """
+
+    format: CacheFormat
+    root: bytes
+    prompt: bytes
+
+
 class Pull(Struct, tag=True):
-    """From worker to worker. It is answered by a frame for each block, in order, for as long as they are there."""
+    """Answered by a frame for each block, in order, for as long as they are there."""
 
     format: CacheFormat
     blocks: list[tuple[int, bytes]]  # layer kind and path
 
 
 # News
+
+
+class Serving(Struct, tag=True, frozen=True):
+    """Comes once on each link, when the model is loaded."""
+
+    format: CacheFormat
+    max_model_len: int
+    lease_seconds: float
 
 
 class Accepted(Struct, tag=True):
@@ -121,7 +145,7 @@ class Reuse(Struct, tag=True):
     prompt_scores: list[Logprobs] = []
 
 
-Notice = Accepted | Failed | Reuse
+Notice = Serving | Accepted | Failed | Reuse
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -147,6 +171,8 @@ class Status(Struct, array_like=True, frozen=True, gc=False):
     waiting: int = 0
     queued_tokens: int = 0  # known and not yet computed
     blocks: BlockCounts = BlockCounts()
+    compute_rate: float | None = None  # prompt tokens a second, if lately measured
+    fetch_rate: float | None = None
 
 
 class Frame(Struct, array_like=True):

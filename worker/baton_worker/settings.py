@@ -38,7 +38,7 @@ class WorkerSettings(MemberSettings, kw_only=True, frozen=True):
     block_size: Annotated[int, Meta(ge=16, le=256, multiple_of=16, description="Tokens in a block.")] = 64
     step_tokens: Annotated[Count, Meta(description="The most tokens that one step computes.")] = 512
     max_running: Annotated[Count, Meta(description="The most sequences in one step.")] = 128
-    max_waiting: Annotated[Count, Meta(description="The most requests that may wait; more get a 429.")] = 256
+    max_waiting: Annotated[Count, Meta(description="The most sequences beyond those; more get a 429.")] = 256
     policy: Annotated[
         Policy, Meta(description="Admit freely and preempt, or reserve each sequence's blocks to its end.")
     ] = "max-utilization"

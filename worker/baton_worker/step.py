@@ -61,6 +61,7 @@ class Runner(Protocol):
 
     kinds: tuple[LayerKind, ...]  # full attention first, if the model has it
     num_pages: int
+    max_model_len: int
     dtype: str
     weights: str  # a fingerprint of their values
     vocab_size: int  # of the logits

@@ -74,7 +74,9 @@ def fit(
     return num_pages, max_model_len
 
 
-def longest_sequence(settings: WorkerSettings, kinds: Sequence[LayerKind], num_pages: int, max_positions: int | None) -> int:
+def longest_sequence(
+    settings: WorkerSettings, kinds: Sequence[LayerKind], num_pages: int, max_positions: int | None
+) -> int:
     max_positions = max_positions or UNLIMITED_POSITIONS
 
     def peak_pages(num_tokens: int) -> int:

@@ -1,0 +1,79 @@
+"""Where jobs enter the fleet."""
+
+import asyncio
+import random
+import secrets
+from hashlib import sha256
+
+from baton_router.fleet.link import Leg
+from baton_router.fleet.roster import Roster
+from baton_router.itinerary import Itinerary
+from baton_router.job import Job, Run
+from baton_router.run import FleetRun
+from baton_router.settings import RouterSettings
+from baton_shared.block_keys import root_key
+from baton_shared.errors import RequestError
+from baton_shared.messages import Reset, Start
+from baton_shared.signing import Keyring
+from baton_shared.table import Model
+
+
+class Dispatcher:
+    def __init__(self, settings: RouterSettings, roster: Roster, keyring: Keyring, model: Model) -> None:
+        self._settings = settings
+        self._roster = roster
+        self._keyring = keyring
+        self._model = model
+        self._turn = random.getrandbits(16)  # routers start their rotations at different workers
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self._roster.max_model_len
+
+    async def start(self, job: Job) -> Run:
+        """Returns once the job is admitted, so that a refusal can still be an HTTP error."""
+        start = Start(
+            request_id=job.id,
+            phase="both",
+            prompt=job.prompt.tobytes(),
+            outputs={choice: [] for choice in range(job.sampling.num_choices)},
+            sampling=job.sampling,
+            root=root_key(self._keyring.current, self._model.config, job.tenant, job.cache_salt),
+            tenant=_tenant_tag(job.tenant),
+            priority=job.priority,
+            renderer=self._model.tokenizer_and_template,
+            controls=job.chat.controls if job.chat else None,
+            chat=job.chat if random.random() < self._settings.rerender_share else None,
+        )
+        self._turn += 1
+        itinerary = Itinerary(self._roster, start.root, job.prompt, self._turn, self._settings.disaggregate == "auto")
+        run = FleetRun(start, itinerary)
+        try:
+            await run.admitted()
+        except BaseException:
+            run.close()
+            raise
+        return run
+
+    async def reset_cache(self, tenant: str | None) -> list[str]:
+        """Empty every worker's cache, or one tenant's part of it. Returns the workers' names, once all have."""
+        changed = asyncio.Event()
+        command = Reset(secrets.token_hex(16), None if tenant is None else _tenant_tag(tenant))
+        links = [link for link in self._roster.links.values() if link.serving and not link.is_replaced]
+        legs = {link: Leg(command.request_id, changed) for link in links if link.status}
+        try:
+            for link, leg in legs.items():
+                link.begin(leg, command)
+            while not all(leg.is_accepted or leg.error for leg in legs.values()):
+                await changed.wait()
+                changed.clear()
+        finally:
+            for link, leg in legs.items():
+                link.end(leg, cancel=False)
+        if missed := [link.name for link in links if link not in legs or not legs[link].is_accepted]:
+            raise RequestError(f"These workers are out of reach and were not reset: {', '.join(missed)}.", status=503)
+        return [link.name for link in links]
+
+
+def _tenant_tag(tenant: str) -> bytes:
+    return sha256(tenant.encode(errors="surrogatepass")).digest()[:16] if tenant else b""

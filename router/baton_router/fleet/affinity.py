@@ -1,0 +1,64 @@
+"""The router's mirror of the affinity table: which workers hold which prefixes. No I/O."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+# Each worker has a slot, and a set of workers is an integer with their slots' bits set.
+# Matches list, longest first, a number of blocks and the workers whose match is just that long.
+Matches = list[tuple[int, int]]
+
+_EXPECTATION_TICKS = 10
+
+
+class Affinity:
+    def __init__(self) -> None:
+        self._holders: dict[bytes, int] = {}
+        self._reported: dict[int, set[bytes]] = {}  # by slot
+        self._expected: deque[list[tuple[int, Sequence[bytes]]]] = deque([[]])  # for each recent tick
+
+    def match(self, hints: Sequence[bytes]) -> Matches:
+        """A worker's match ends at the last block that it holds. One with windowed layers may lack earlier ones."""
+        matches = []
+        seen = previous = 0
+        for distance, holders in enumerate(map(self._holders.get, reversed(hints))):
+            if holders and holders != previous:
+                previous = holders
+                if new := holders & ~seen:
+                    matches.append((len(hints) - distance, new))
+                    seen |= new
+        return matches
+
+    def update(self, slot: int, stored: Iterable[bytes], evicted: Iterable[bytes]) -> None:
+        """Take in what a worker reports."""
+        reported = self._reported.setdefault(slot, set())
+        reported.update(stored := list(stored))
+        reported.difference_update(evicted := list(evicted))
+        self._set(slot, stored)
+        self._clear(slot, evicted)
+
+    def replace(self, slot: int, hints: set[bytes]) -> None:
+        reported = self._reported.get(slot, set())
+        self.update(slot, hints - reported, reported - hints)
+
+    def expect(self, slot: int, hints: Sequence[bytes]) -> None:
+        """Count on a worker to hold these blocks soon, so that a burst of like prompts finds the first of them."""
+        self._set(slot, hints)
+        self._expected[-1].append((slot, hints))
+
+    def tick(self) -> None:
+        """Called about once a second, to drop the expectations that no report has confirmed."""
+        self._expected.append([])
+        if len(self._expected) > _EXPECTATION_TICKS:
+            for slot, hints in self._expected.popleft():
+                self._clear(slot, set(hints).difference(self._reported.get(slot, ())))
+
+    def _set(self, slot: int, hints: Iterable[bytes]) -> None:
+        holders, bit = self._holders, 1 << slot
+        for hint in hints:
+            holders[hint] = holders[hint] | bit if hint in holders else bit
+
+    def _clear(self, slot: int, hints: Iterable[bytes]) -> None:
+        holders, others = self._holders, ~(1 << slot)
+        for hint in hints:
+            if remaining := holders.pop(hint, 0) & others:
+                holders[hint] = remaining

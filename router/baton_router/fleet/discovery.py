@@ -1,0 +1,93 @@
+"""Follows the table in Redis, and keeps the roster in step with it. No request ever waits for this."""
+
+import asyncio
+import logging
+import time
+
+from redis.exceptions import RedisError
+
+from baton_router.fleet.roster import Roster
+from baton_shared.messages import differences
+from baton_shared.signing import SignatureError
+from baton_shared.table import HEARTBEAT_SECONDS, Change, Model, TableReader, split_hints
+
+log = logging.getLogger(__name__)
+
+_BATCH_SECONDS = 0.02  # changes are read in batches, since each read has a fixed cost
+_RETRY_SECONDS = 0.25
+
+
+class Discovery:
+    def __init__(self, table: TableReader, roster: Roster, model: Model) -> None:
+        self._table = table
+        self._roster = roster
+        self._model = model
+        self._versions: dict[bytes, int] = {}  # of each worker's mirrored hints
+        self._strangers: set[bytes] = set()  # registered, but not of this fleet
+
+    async def run(self) -> None:
+        is_reachable = True
+        while True:
+            try:
+                await self._table.skip_to_now()
+                self._versions.clear()
+                if not is_reachable:
+                    log.info("Redis is reachable")
+                is_reachable = True
+                await self._follow()
+            except (RedisError, ValueError) as error:  # the latter for entries that no worker wrote
+                if is_reachable:
+                    log.warning("Waiting for Redis, and serving with the workers already known: %s", error)
+                is_reachable = False
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow(self) -> None:
+        while True:
+            await self._take_census()
+            next_census = time.monotonic() + HEARTBEAT_SECONDS
+            while time.monotonic() < next_census:
+                for change in await self._table.changes(HEARTBEAT_SECONDS):
+                    await self._apply(change)
+                await asyncio.sleep(_BATCH_SECONDS)
+
+    async def _take_census(self) -> None:
+        boot_ids = await self._table.boot_ids()
+        self._strangers &= boot_ids
+        for boot_id in boot_ids - self._strangers - self._versions.keys():
+            await self._mirror(boot_id)
+        # A worker that answers stays, whatever Redis says.
+        for boot_id, link in list(self._roster.links.items()):
+            if link.status is None and await self._table.is_gone(boot_id):
+                self._roster.remove(link)
+                self._versions.pop(boot_id, None)
+
+    async def _apply(self, change: Change) -> None:
+        version = self._versions.get(change.boot_id)
+        if version == change.version - 1:
+            self._versions[change.boot_id] = change.version
+            slot = self._roster.links[change.boot_id].slot
+            self._roster.affinity.update(slot, split_hints(change.stored), split_hints(change.evicted))
+        elif (version is None or version < change.version) and change.boot_id not in self._strangers:
+            await self._mirror(change.boot_id)
+
+    async def _mirror(self, boot_id: bytes) -> None:
+        if boot_id in self._roster.links or await self._meet(boot_id):
+            self._versions[boot_id], hints = await self._table.snapshot(boot_id)
+            self._roster.affinity.replace(self._roster.links[boot_id].slot, hints)
+
+    async def _meet(self, boot_id: bytes) -> bool:
+        try:
+            registration = await self._table.registration(boot_id)
+        except SignatureError as error:
+            log.warning("Ignoring a worker whose registration is refused: %s", error.reason)
+            self._strangers.add(boot_id)
+            return False
+        if registration is None:
+            return False
+        if not registration.model.serves(self._model):
+            reason = differences(registration.model, self._model)
+            log.warning("Ignoring worker %s: it differs from this router in %s", registration.name, reason)
+            self._strangers.add(boot_id)
+            return False
+        self._roster.add(registration)
+        return True

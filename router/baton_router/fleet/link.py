@@ -1,0 +1,190 @@
+"""The one connection between this router and one worker, and the requests that are on it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+
+from baton_shared.errors import RequestError
+from baton_shared.messages import (
+    MAX_MESSAGE_BYTES,
+    Accepted,
+    Cancel,
+    Command,
+    Failed,
+    Frame,
+    Open,
+    Output,
+    Reset,
+    Reuse,
+    Serving,
+    Source,
+    Start,
+    Status,
+)
+from baton_shared.signing import Keyring, Replies, SignatureError, seal_envelope, seal_question
+from baton_shared.table import Registration
+
+log = logging.getLogger(__name__)
+
+SILENT_TICKS = 5  # a worker that says nothing for this many ticks of about a second is frozen or cut off
+_CONNECT_SECONDS = 3.0
+_CLOSE_SECONDS = 0.1
+_RETRY_SECONDS = (0.02, 0.1, 0.25, 0.5)
+_FRAMES = msgspec.msgpack.Decoder(Frame)
+
+
+class Leg:
+    """One request's stay on one worker. `changed` is set whenever it is accepted, begins its output or fails."""
+
+    def __init__(self, request_id: str, changed: asyncio.Event, num_tokens: int = 0, num_sequences: int = 0) -> None:
+        self.request_id = request_id
+        self.changed = changed
+        self.num_tokens = num_tokens  # its load, which the worker's status includes only once it is accepted
+        self.num_sequences = num_sequences
+        self.is_accepted = False
+        self.error: RequestError | None = None
+
+    def on_reuse(self, reuse: Reuse) -> None:
+        pass
+
+    def on_output(self, output: Output) -> None:
+        pass
+
+
+class Link:
+    def __init__(self, registration: Registration, slot: int, keyring: Keyring, on_change: Callable[[], None]) -> None:
+        self.name = registration.name
+        self.role = registration.role
+        self.source = Source(registration.url, registration.boot_id)
+        self.slot = slot
+        self.status: Status | None = None  # None while the worker is out of reach
+        self.serving: Serving | None = None
+        self.is_replaced = False  # another boot answers at its address
+
+        # The load as placement sees it: the worker's last word, and what has been sent since.
+        self.queued_tokens = 0
+        self.num_sequences = 0
+        self.compute_rate: float | None = None
+        self.fetch_rate: float | None = None
+
+        self._keyring = keyring
+        self._on_change = on_change
+        self._legs: dict[str, Leg] = {}
+        self._unaccepted: set[Leg] = set()
+        self._commands: asyncio.Queue[Command] = asyncio.Queue()
+        self._silent_ticks = 0
+        self._deadline: asyncio.Timeout | None = None
+
+    def begin(self, leg: Leg, command: Start | Reset) -> None:
+        self._legs[leg.request_id] = leg
+        self._unaccepted.add(leg)
+        self.queued_tokens += leg.num_tokens
+        self.num_sequences += leg.num_sequences
+        self.send(command)
+
+    def end(self, leg: Leg, *, cancel: bool) -> None:
+        self._unaccepted.discard(leg)
+        if self._legs.pop(leg.request_id, None) and cancel:
+            self.send(Cancel(leg.request_id))
+
+    def send(self, command: Command) -> None:
+        if self.status:
+            self._commands.put_nowait(command)
+
+    def tick(self) -> None:
+        """Silence is counted in ticks and not by the clock, so time in which the router was suspended is left out."""
+        self._silent_ticks += 1
+        if self._silent_ticks > SILENT_TICKS and self._deadline and not self._deadline.expired():
+            self._deadline.reschedule(0)
+
+    async def run(self, session: aiohttp.ClientSession) -> None:
+        """Keep connected, until cancelled."""
+        num_failures = 0
+        while not self.is_replaced:
+            cause = "the router let go of it"
+            try:
+                cause = await self._converse(session)
+            except (aiohttp.ClientError, OSError, SignatureError, msgspec.DecodeError) as error:
+                cause = str(error) or "it does not answer"
+            finally:
+                num_failures = 1 if self.status else num_failures + 1
+                self._lose(cause, is_news=num_failures == 1)
+            await asyncio.sleep(_RETRY_SECONDS[min(num_failures, len(_RETRY_SECONDS)) - 1])
+
+    async def _converse(self, session: aiohttp.ClientSession) -> str:
+        """Returns why the worker ended the connection."""
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            socket = await session.ws_connect(f"{self.source.url}/relay", max_msg_size=MAX_MESSAGE_BYTES)
+        envelope, replies = seal_question(self._keyring, self.source.boot_id, msgspec.msgpack.encode(Open()))
+        sender = asyncio.create_task(self._send_commands(socket, envelope))
+        self._silent_ticks = 0
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                    self._receive(message.data, replies)
+        finally:
+            self._deadline = None
+            sender.cancel()
+            with suppress(TimeoutError):  # a frozen worker must not hold up the failover of its requests
+                await asyncio.wait_for(socket.close(), _CLOSE_SECONDS)
+        self.is_replaced = message.extra == "misaddressed"
+        return f"it closed the connection: {message.extra!r}" if message.extra else "the connection closed"
+
+    async def _send_commands(self, socket: aiohttp.ClientWebSocketResponse, envelope: bytes) -> None:
+        try:
+            while True:
+                await socket.send_bytes(envelope)
+                body = msgspec.msgpack.encode(await self._commands.get())
+                envelope = seal_envelope(self._keyring, self.source.boot_id, body)
+        except ConnectionError:
+            pass  # the receiving side sees it too
+
+    def _receive(self, data: bytes, replies: Replies) -> None:
+        frame = _FRAMES.decode(replies.verify(data))
+        self._silent_ticks = 0
+        legs = self._legs
+        for notice in frame.notices:
+            if isinstance(notice, Serving):
+                self.serving = notice
+            elif leg := legs.get(notice.request_id):
+                self._notify(leg, notice)
+        for output in frame.outputs:
+            if leg := legs.get(output.request_id):
+                leg.on_output(output)
+
+        status, previous = frame.status, self.status
+        self.status = status
+        self.queued_tokens, self.num_sequences = status.queued_tokens, status.running + status.waiting
+        for leg in self._unaccepted:
+            self.queued_tokens += leg.num_tokens
+            self.num_sequences += leg.num_sequences
+        self.compute_rate, self.fetch_rate = status.compute_rate, status.fetch_rate
+        if previous is None or previous.state != status.state:
+            self._on_change()
+
+    def _notify(self, leg: Leg, notice: Accepted | Failed | Reuse) -> None:
+        self._unaccepted.discard(leg)
+        if isinstance(notice, Accepted):
+            leg.is_accepted = True
+        elif isinstance(notice, Failed):
+            leg.error = RequestError(notice.message, status=notice.status, param=notice.param)
+        else:
+            leg.on_reuse(notice)
+        leg.changed.set()
+
+    def _lose(self, cause: str, is_news: bool) -> None:
+        if is_news and (self._legs or not self.status or self.status.state != "draining"):
+            log.warning("Worker %s is out of reach: %s", self.name, cause)
+        for leg in self._legs.values():
+            leg.error = RequestError(f"Worker {self.name} was lost: {cause}.", status=502)
+            leg.changed.set()
+        self._legs.clear()
+        self._unaccepted.clear()
+        self._commands = asyncio.Queue()
+        if self.status:
+            self.status = None
+            self._on_change()

@@ -1,0 +1,70 @@
+"""Puts a router together, and runs it until it is told to stop."""
+
+import asyncio
+import gc
+import logging
+
+import uvloop
+from aiohttp import web
+
+from baton_router.apis.routes import add_routes
+from baton_router.dispatch import Dispatcher
+from baton_router.fleet.discovery import Discovery
+from baton_router.fleet.roster import Roster
+from baton_router.operations import Operations
+from baton_router.settings import RouterSettings
+from baton_router.tenants import Tenants
+from baton_shared import network, table
+from baton_shared.checkpoint import Checkpoint
+from baton_shared.rendering.renderer import Renderer
+from baton_shared.signing import Keyring
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: RouterSettings, keyring: Keyring) -> None:
+    tenants = Tenants(settings)
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    uvloop.run(_serve(settings, keyring, tenants, checkpoint, Renderer.load(checkpoint, settings.chat_template)))
+
+
+async def _serve(
+    settings: RouterSettings, keyring: Keyring, tenants: Tenants, checkpoint: Checkpoint, renderer: Renderer
+) -> None:
+    async with table.connect(settings.redis) as redis, network.dialler(settings) as session:
+        model = table.Model.of(checkpoint, renderer)
+        roster = Roster(session, keyring)
+        dispatcher = Dispatcher(settings, roster, keyring, model)
+        operations = Operations(roster, dispatcher, tenants)
+
+        app = web.Application(client_max_size=settings.max_body_bytes)
+        app.add_routes(operations.routes())
+        add_routes(
+            app,
+            settings=settings,
+            checkpoint=checkpoint,
+            renderer=renderer,
+            dispatcher=dispatcher,
+            tenants=tenants,
+            redis=redis,
+            keyring=keyring,
+        )
+        async with network.listening(app, settings, settings.port) as runner:
+
+            async def drain() -> None:
+                """Take no new connection, and close each open one after its current request."""
+                log.info("The router is draining")
+                operations.is_draining = True
+                for site in runner.sites:
+                    await site.stop()
+                assert runner.server
+                await asyncio.sleep(0)  # requests that have already arrived begin
+                runner.server.pre_shutdown()
+                await runner.server.shutdown(settings.drain_seconds)
+
+            duties = [roster.run(), Discovery(table.TableReader(redis, keyring), roster, model).run()]
+            if settings.api_keys_file:
+                duties.append(tenants.keep_reloading())
+            gc.freeze()
+            log.info("The router listens at %s", network.base_url(settings, settings.host, runner))
+            await network.run_until_stopped(duties, drain, settings.drain_seconds)

@@ -1,0 +1,82 @@
+"""The routes for operators and their machines: health, metrics and /admin."""
+
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from baton_router.apis.routes import error_response
+from baton_router.dispatch import Dispatcher
+from baton_router.fleet.roster import Roster
+from baton_router.tenants import Tenants
+from baton_shared.errors import RequestError
+
+
+class _ResetBody(msgspec.Struct, forbid_unknown_fields=True):
+    tenant: str | None = None
+
+
+class Operations:
+    def __init__(self, roster: Roster, dispatcher: Dispatcher, tenants: Tenants) -> None:
+        self.is_draining = False
+        self._roster = roster
+        self._dispatcher = dispatcher
+        self._tenants = tenants
+        self._export_metrics = make_aiohttp_handler()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", _answering(self._health)),
+            web.get("/ready", _answering(self._ready)),
+            web.get("/metrics", _answering(self._metrics)),
+            web.get("/admin/fleet", _answering(self._fleet)),
+            web.post("/admin/cache/reset", _answering(self._reset_cache)),
+        ]
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return _json({"status": "ok"})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        if self.is_draining or not self._roster.cohorts:
+            raise RequestError("The router is draining." if self.is_draining else "No worker is ready.", status=503)
+        return _json({"status": "ready"})
+
+    async def _metrics(self, request: web.Request) -> web.StreamResponse:
+        if not self._tenants.is_admin(request):
+            self._tenants.identify(request)
+        response: web.StreamResponse = await self._export_metrics(request)
+        return response
+
+    async def _fleet(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        workers = [
+            {"name": link.name, "role": link.role, **msgspec.structs.asdict(link.status)}
+            for link in sorted(self._roster.links.values(), key=lambda link: link.name)
+            if link.status
+        ]
+        return _json({"workers": workers})
+
+    async def _reset_cache(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        try:
+            name = msgspec.json.decode(await request.read() or b"{}", type=_ResetBody).tenant
+        except ValueError as error:
+            raise RequestError(f'Send no body, or {{"tenant": NAME}}: {error}') from error
+        tenant = None if name is None else self._tenants.resolve(name)
+        return _json({"workers": await self._dispatcher.reset_cache(tenant)})
+
+
+def _answering(handler: Handler) -> Handler:
+    async def answer(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except RequestError as error:
+            return error_response(error)
+
+    return answer
+
+
+def _json(value: Any) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json")

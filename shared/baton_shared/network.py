@@ -1,0 +1,83 @@
+"""How a member of the fleet listens, dials and stops."""
+
+import asyncio
+import os
+import signal
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from baton_shared.errors import StartupError
+from baton_shared.settings import MemberSettings
+
+
+@asynccontextmanager
+async def listening(app: web.Application, settings: MemberSettings, port: int) -> AsyncIterator[web.AppRunner]:
+    """Serve `app`. A handler is cancelled when its client hangs up, and on leaving this context."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        tls = _server_tls(settings)
+        try:
+            await web.TCPSite(runner, settings.host, port, ssl_context=tls, backlog=4096).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+            raise StartupError(
+                f"Cannot listen on {settings.host} port {port}: {cause}. Choose another --port or --host."
+            ) from error
+        yield runner
+    finally:
+        await runner.cleanup()
+
+
+def base_url(settings: MemberSettings, host: str, runner: web.AppRunner) -> str:
+    scheme = "https" if settings.tls_cert else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+
+
+def dialler(settings: MemberSettings) -> aiohttp.ClientSession:
+    """A client for reaching workers."""
+    try:
+        tls = ssl.create_default_context(cafile=settings.tls_ca)
+    except OSError as error:
+        raise StartupError(f"--tls-ca {settings.tls_ca} is not a readable PEM file: {error}") from error
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=tls), read_bufsize=2**22)
+
+
+def _server_tls(settings: MemberSettings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        if settings.tls_key:
+            raise StartupError("--tls-key needs --tls-cert.")
+        return None
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        tls.load_cert_chain(settings.tls_cert, settings.tls_key)
+    except OSError as error:
+        raise StartupError(f"--tls-cert and --tls-key must be a readable PEM certificate and key: {error}") from error
+    return tls
+
+
+async def run_until_stopped(
+    duties: list[Coroutine[Any, Any, None]], drain: Callable[[], Awaitable[None]], drain_seconds: float
+) -> None:
+    """Run endless `duties`. SIGTERM ends them once `drain` returns or its time is up, and SIGINT at once."""
+    loop = asyncio.get_running_loop()
+    terminated, interrupted = asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
+    loop.add_signal_handler(signal.SIGINT, interrupted.set)
+
+    async def drain_when_told() -> None:
+        await terminated.wait()
+        await asyncio.wait([asyncio.ensure_future(drain())], timeout=drain_seconds)
+
+    tasks = [asyncio.create_task(duty) for duty in (*duties, drain_when_told(), interrupted.wait())]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -1,0 +1,182 @@
+"""The step loop: schedule, run, record, tell the routers."""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import Executor
+from contextlib import suppress
+
+from baton_shared.errors import RequestError
+from baton_shared.messages import Failed, Output, Reuse, Source, Start
+from baton_worker import metrics
+from baton_worker.cache.pool import Pool
+from baton_worker.exchange import Exchange
+from baton_worker.grammar import Matcher
+from baton_worker.leases import GRACE_SECONDS, Leases
+from baton_worker.outbox import Outbox
+from baton_worker.pace import Rate, Watchdog
+from baton_worker.scheduler import Plan, Scheduler
+from baton_worker.sequence import Sequence
+from baton_worker.settings import WorkerSettings
+from baton_worker.step import Result, Runner
+from baton_worker.transfer import Peers
+
+log = logging.getLogger(__name__)
+
+
+class Request:
+    """A request from its arrival to its last token on this worker."""
+
+    def __init__(self, start: Start, outbox: Outbox) -> None:
+        self.start = start
+        self.outbox = outbox
+        self.grammar: Matcher | None = None
+        self.sequences: dict[int, Sequence] = {}  # the open choices; none before the request is submitted
+        self.matchers: dict[int, Matcher] = {}
+        self.choices = set(start.outputs)
+        self.num_cached_tokens: int | None = None  # as last reported
+        self.may_commit = True  # until the cache is reset
+
+
+class Engine:
+    """All of its state belongs to the event loop. Only `Runner.run` happens in another thread."""
+
+    def __init__(self, runner: Runner, thread: Executor, peers: Peers, settings: WorkerSettings) -> None:
+        self.runner = runner
+        self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages), settings)
+        self.exchange = Exchange(runner, self.scheduler, peers)
+        self.requests: dict[str, Request] = {}
+        self.rate = Rate()
+        self.watchdog = Watchdog()
+        self._thread = thread
+        self._has_work = asyncio.Event()
+        self.leases = Leases(settings.lease_seconds, self._has_work.set)
+        self._pulls: dict[Sequence, asyncio.Task[None]] = {}
+
+    def admit(self, start: Start, outbox: Outbox) -> Request:
+        request = self.requests[start.request_id] = Request(start, outbox)
+        return request
+
+    def submit(
+        self, request: Request, outputs: dict[int, list[int]], source: Source | None, num_at_source: int | None
+    ) -> None:
+        """Run a request's choices from `outputs` on. `num_at_source` is None in a hand-off, where that is all."""
+        request.choices &= outputs.keys()
+        for choice in sorted(request.choices):
+            sequence = request.sequences[choice] = Sequence(self.scheduler.pool, request.start, choice, outputs[choice])
+            sequence.holding.may_commit = request.may_commit
+            if source:
+                sequence.source = source
+                sequence.num_at_source = len(sequence.token_ids) - 1 if num_at_source is None else num_at_source
+            self.scheduler.add(sequence)
+            if request.grammar:
+                request.matchers[choice] = request.grammar.copy()
+                request.matchers[choice].consume(outputs[choice])
+        if not request.choices:
+            del self.requests[request.start.request_id]
+        self._has_work.set()
+
+    def stop(self, request_id: str, choice: int) -> None:
+        if (request := self.requests.get(request_id)) and (sequence := self._close(request, choice)):
+            if pull := self._pulls.pop(sequence, None):
+                pull.cancel()
+            self.scheduler.remove(sequence)
+            self._has_work.set()
+
+    def cancel(self, request_id: str) -> None:
+        if request := self.requests.get(request_id):
+            for choice in list(request.choices):
+                self.stop(request_id, choice)
+        self.leases.release(request_id)
+
+    def fail(self, request_id: str, error: RequestError) -> None:
+        if request := self.requests.get(request_id):
+            request.outbox.notify(Failed(request_id, error.status, error.message, error.param))
+            self.cancel(request_id)
+
+    def reset(self, tenant: bytes | None) -> None:
+        self.scheduler.reset(tenant)
+        for request in self.requests.values():
+            if tenant in (None, request.start.tenant):
+                request.may_commit = False
+
+    async def run(self) -> None:
+        while True:
+            self._has_work.clear()
+            num_preemptions = self.scheduler.num_preemptions
+            plan = self.scheduler.schedule()
+            if num_preempted := self.scheduler.num_preemptions - num_preemptions:
+                metrics.PREEMPTIONS.inc(num_preempted)
+                self._has_work.set()
+            for sequence in plan.pulls:
+                self._pulls[sequence] = asyncio.create_task(self._pull(sequence))
+            if plan.sequences:
+                await self._step(plan)
+            elif self.scheduler.waiting and self.leases:  # leases are all that is in the way
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_work.wait(), GRACE_SECONDS / 4)
+                self.leases.revoke_oldest()
+            else:
+                await self._has_work.wait()
+
+    async def _step(self, plan: Plan) -> None:
+        self._apply_grammars(plan)
+        began = time.perf_counter()
+        self.watchdog.begin(plan.step)
+        try:
+            results = await asyncio.get_running_loop().run_in_executor(self._thread, self.runner.run, plan.step)
+        except Exception:
+            log.exception("A step failed")
+            self.scheduler.abandon(plan)
+            for sequence in plan.sequences:
+                self.fail(sequence.request_id, RequestError("The model failed on this request.", status=500))
+            return
+        finally:
+            seconds = time.perf_counter() - began
+            self.watchdog.end(seconds)
+
+        num_tokens = sum(len(span.token_ids) for span in plan.step.spans)
+        metrics.COMPUTED_TOKENS.inc(num_tokens)
+        if num_tokens - len(plan.sequences) >= self.exchange.format.block_size:
+            self.rate.add(num_tokens, seconds)
+        for sequence, result in self.scheduler.record(plan, results):
+            self._emit(self.requests[sequence.request_id], sequence, result)
+
+    def _apply_grammars(self, plan: Plan) -> None:
+        for sequence, span in zip(plan.sequences, plan.step.spans, strict=True):
+            if span.draw and sequence.sampling.grammar and (request := self.requests.get(sequence.request_id)):
+                try:
+                    span.draw.allowed = request.matchers[sequence.choice].allowed()
+                except RequestError as error:
+                    self.fail(sequence.request_id, error)
+
+    def _emit(self, request: Request, sequence: Sequence, result: Result) -> None:
+        request_id, token_id, reason = sequence.request_id, sequence.token_ids[-1], sequence.finish_reason()
+        if request.num_cached_tokens is None or sequence.num_cached_tokens < request.num_cached_tokens:
+            scores = sequence.scores if request.num_cached_tokens is None else []
+            request.num_cached_tokens = sequence.num_cached_tokens
+            request.outbox.notify(Reuse(request_id, sequence.num_cached_tokens, scores))
+        request.outbox.output(Output(request_id, sequence.choice, token_id, reason, result.logprobs))
+
+        if reason:
+            self.stop(request_id, sequence.choice)
+        elif request.start.phase == "context":
+            self._close(request, sequence.choice)
+            self.scheduler.detach(sequence)
+            self.leases.grant(request_id, request.outbox, sequence.holding)
+        elif request.grammar:
+            request.matchers[sequence.choice].consume([token_id])
+
+    def _close(self, request: Request, choice: int) -> Sequence | None:
+        request.choices.discard(choice)
+        if not request.choices:
+            del self.requests[request.start.request_id]
+        return request.sequences.pop(choice, None)
+
+    async def _pull(self, sequence: Sequence) -> None:
+        assert sequence.source
+        try:
+            await self.exchange.pull(sequence.source, sequence)
+        finally:
+            self._pulls.pop(sequence, None)
+            self._has_work.set()

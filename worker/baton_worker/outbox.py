@@ -1,0 +1,28 @@
+"""What a worker has yet to tell one router."""
+
+import asyncio
+
+from baton_shared.messages import Notice, Output
+
+
+class Outbox:
+    """All that is put here between two turns of the event loop leaves in one frame."""
+
+    def __init__(self) -> None:
+        self.has_news = asyncio.Event()
+        self._notices: list[Notice] = []
+        self._outputs: list[Output] = []
+
+    def notify(self, notice: Notice) -> None:
+        self._notices.append(notice)
+        self.has_news.set()
+
+    def output(self, output: Output) -> None:
+        self._outputs.append(output)
+        self.has_news.set()
+
+    def take(self) -> tuple[list[Notice], list[Output]]:
+        news = self._notices, self._outputs
+        self._notices, self._outputs = [], []
+        self.has_news.clear()
+        return news

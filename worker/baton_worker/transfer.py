@@ -1,0 +1,58 @@
+"""Both ends of moving blocks between workers: an envelope in a POST, answered by authenticated frames."""
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from baton_shared.messages import MAX_MESSAGE_BYTES, Ask, Pull, Source
+from baton_shared.signing import MAC_BYTES, Keyring, Replies, SignatureError, seal_question
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 5.0  # a peer that sends nothing for this long is given up on
+_LENGTH_BYTES = 4
+
+
+class Peers:
+    """The asking end. A transfer that fails in any way just ends early, and the caller computes what is missing."""
+
+    def __init__(self, session: aiohttp.ClientSession, keyring: Keyring) -> None:
+        self._session = session
+        self._keyring = keyring
+
+    async def ask(self, source: Source, ask: Ask) -> int:
+        async with aclosing(self.request(source, ask)) as frames:
+            answers = [msgspec.msgpack.decode(frame, type=int | None) async for frame in frames]
+        return (answers[-1] if answers else None) or 0
+
+    async def request(self, source: Source, question: Ask | Pull) -> AsyncGenerator[memoryview]:
+        envelope, replies = seal_question(self._keyring, source.boot_id, msgspec.msgpack.encode(question))
+        timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+        try:
+            async with self._session.post(
+                f"{source.url}/blocks", data=envelope, timeout=timeout, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    log.warning("%s gives no blocks: %r", source.url, await response.content.read(500))
+                    return
+                while length := int.from_bytes(await response.content.readexactly(_LENGTH_BYTES)):
+                    if length > 4 * MAX_MESSAGE_BYTES:
+                        raise SignatureError("altered")
+                    yield replies.verify(await response.content.readexactly(length))
+                await response.read()  # to its end, so that the connection is used again
+        except (aiohttp.ClientError, EOFError, TimeoutError, SignatureError) as error:
+            log.warning("A transfer from %s broke off: %r", source.url, error)
+
+
+async def answer(request: web.Request, replies: Replies, bodies: AsyncIterator[bytes]) -> web.StreamResponse:
+    """The answering end. Each frame has its length in front, and a length of zero ends the answer."""
+    response = web.StreamResponse()
+    await response.prepare(request)
+    async for body in bodies:
+        await response.write(b"".join(((len(body) + MAC_BYTES).to_bytes(_LENGTH_BYTES), body, replies.mac(body))))
+    await response.write_eof(bytes(_LENGTH_BYTES))
+    return response
