@@ -5,6 +5,8 @@ import random
 import secrets
 from hashlib import sha256
 
+import msgspec
+
 from baton_router.fleet.link import Leg
 from baton_router.fleet.roster import Roster
 from baton_router.itinerary import Itinerary
@@ -42,8 +44,8 @@ class Dispatcher:
             tenant=_tenant_tag(job.tenant),
             priority=job.priority,
             renderer=self._model.tokenizer_and_template,
-            controls=job.chat.controls if job.chat else None,
-            chat=job.chat if random.random() < self._settings.rerender_share else None,
+            controls=msgspec.json.encode(job.chat.controls) if job.chat else b"",
+            chat=msgspec.json.encode(job.chat) if job.chat and random.random() < self._settings.rerender_share else b"",
         )
         self._turn += 1
         itinerary = Itinerary(self._roster, start.root, job.prompt, self._turn, self._settings.disaggregate == "auto")

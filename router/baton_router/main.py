@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 def serve(settings: RouterSettings, keyring: Keyring) -> None:
     tenants = Tenants(settings)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
-    uvloop.run(_serve(settings, keyring, tenants, checkpoint, Renderer.load(checkpoint, settings.chat_template)))
+    renderer = Renderer.load(checkpoint, settings.chat_template)
+    renderer.check_defaults(settings.default_chat_template_kwargs)
+    uvloop.run(_serve(settings, keyring, tenants, checkpoint, renderer))
 
 
 async def _serve(

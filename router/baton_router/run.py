@@ -201,7 +201,7 @@ class FleetRun:
             request_id=visit.request_id,
             phase=phase,
             outputs=self._outputs_so_far(),
-            chat=self._start.chat if is_first_phase else None,
+            chat=self._start.chat if is_first_phase else b"",
             source=placement.source.source if placement.source else None,
             is_retry=self._is_admitted,
         )

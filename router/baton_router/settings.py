@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from baton_shared.settings import MemberSettings
 
@@ -25,13 +25,22 @@ class RouterSettings(MemberSettings, kw_only=True, frozen=True):
     max_body_bytes: Annotated[int, Meta(ge=1024, description="The largest request body.")] = 16 * 2**20
     default_chat_template_kwargs: Annotated[
         dict[str, Any], Meta(description="Template controls for requests that do not set them, as a JSON object.")
-    ] = {}
+    ] = field(default_factory=dict)
     allow_unused_chat_template_kwargs: Annotated[
         bool, Meta(description="Warn about a control that the template never reads, instead of refusing it.")
     ] = False
     images: Annotated[
         Literal["refuse", "placeholder"], Meta(description="Refuse an image, or put a note to the model in its place.")
     ] = "refuse"
+    keep_alive_seconds: Annotated[
+        float, Meta(gt=0, le=3600, description="A stream that was silent for one such interval gets a keep-alive.")
+    ] = 5.0
+    response_store_seconds: Annotated[
+        int, Meta(ge=1, le=2**31, description="How long a stored response of the Responses API is kept.")
+    ] = 24 * 3600
+    response_store_bytes: Annotated[
+        int, Meta(ge=1024, le=2**50, description="How much each tenant's stored responses may take in Redis.")
+    ] = 256 * 2**20
     rerender_share: Annotated[
         float, Meta(ge=0, le=1, description="The share of requests that a worker renders again, as a check.")
     ] = 0.01

@@ -96,5 +96,6 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         ) from error
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         raise StartupError(
-            f"{name} is not in the local cache and could not be downloaded. Check the name, the network and HF_HUB_OFFLINE."
+            f"{name} is not in the local cache and could not be downloaded. "
+            "Check the name, the network and HF_HUB_OFFLINE."
         ) from error

@@ -4,7 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.sampling import Logprobs, Sampling
 
 Role = Literal["context", "generation"]
@@ -56,8 +55,9 @@ class Start(Struct, tag=True, kw_only=True, omit_defaults=True):
     tenant: bytes = b""  # a hash of the tenant's name; empty on a router without keys
     priority: int = 0
     renderer: str = ""  # its fingerprint
-    controls: Controls | None = None  # None if the prompt is not a chat
-    chat: Chat | None = None  # set on the sample of requests that the worker renders again
+    # These two are JSON, since they hold a caller's own values and msgpack has no integers past 64 bits.
+    controls: bytes = b""  # the `Controls`, if the prompt is a chat
+    chat: bytes = b""  # the `Chat`, on the sample of requests that the worker renders again
     source: Source | None = None  # a peer that has more of the prompt
     is_retry: bool = False  # its client is already being answered, so a full queue does not refuse it
 

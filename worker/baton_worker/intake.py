@@ -4,11 +4,13 @@ import asyncio
 import logging
 from array import array
 
+import msgspec
 import numpy as np
 
 from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.errors import PromptTooLongError, RequestError
 from baton_shared.messages import Accepted, Cancel, Command, Failed, Renew, Reset, Resume, Start, Status, Stop
+from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.renderer import Renderer
 from baton_worker import metrics
 from baton_worker.engine import Engine, Request
@@ -83,8 +85,8 @@ class Intake:
             raise RequestError("The request's id is in use.", status=409)
         if start.renderer != self._renderer.fingerprint:
             raise RequestError("The router's renderer (tokenizer or template) is not the worker's.", status=409)
-        if start.controls is not None:
-            self._renderer.guard(start.controls)
+        if start.controls:
+            self._renderer.guard(msgspec.json.decode(start.controls, type=Controls))
         num_tokens = len(start.prompt) // TOKEN_BYTES
         if num_tokens + start.sampling.max_tokens > runner.max_model_len:
             raise PromptTooLongError(num_tokens + start.sampling.max_tokens, runner.max_model_len)
@@ -120,7 +122,7 @@ class Intake:
             self.engine.fail(start.request_id, RequestError("The worker failed on this request.", status=500))
 
     async def _render_again(self, start: Start) -> None:
-        assert start.chat
-        if await asyncio.to_thread(self._renderer.render, start.chat, start.tenant.hex()) != array("I", start.prompt):
+        chat = msgspec.json.decode(start.chat, type=Chat)
+        if await asyncio.to_thread(self._renderer.render, chat, start.tenant.hex()) != array("I", start.prompt):
             metrics.RENDER_MISMATCHES.inc()
             raise RequestError("The worker renders this chat to other tokens than the router does.", status=409)

@@ -1,7 +1,6 @@
 """The prefix tree of one layer kind: which computed blocks exist, by path."""
 
 from itertools import chain, islice
-from os.path import commonprefix
 
 from msgspec import Struct
 from sortedcontainers import SortedDict
@@ -41,6 +40,12 @@ class Tree:
         while len(path) > KEY_BYTES and self.find(path) is None:
             before = islice(self.blocks.irange(maximum=path, reverse=True), 1)
             after = islice(self.blocks.irange(minimum=path), int(self._divisible))
-            shared = max((len(commonprefix([path, other])) for other in chain(before, after)), default=0)
+            shared = max((_shared_bytes(path, other) for other in chain(before, after)), default=0)
             path = path[: max(KEY_BYTES, shared - shared % TOKEN_BYTES)]
         return path
+
+
+def _shared_bytes(one: bytes, other: bytes) -> int:
+    length = min(len(one), len(other))
+    difference = int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])
+    return length - (difference.bit_length() + 7) // 8
