@@ -1,0 +1,45 @@
+"""Finding a family's markers in text that arrives in pieces, and its special tokens in a tokenizer."""
+
+import re
+from collections.abc import Iterable
+
+from tokenizers import Tokenizer
+
+from baton_router.parsing.syntax import Family
+
+
+def any_of(texts: Iterable[str], or_else: Iterable[str] = ()) -> re.Pattern[str]:
+    """One group, which matches the first of the patterns `or_else` or the longest of the texts."""
+    literals = [re.escape(text) for text in sorted(texts, key=len, reverse=True)]
+    return re.compile(f"({'|'.join([*or_else, *literals]) or '(?!)'})")
+
+
+class Markers:
+    def __init__(self, family: Family, tokenizer: Tokenizer) -> None:
+        spelling = family.spelling
+        used = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.content in spelling}
+        special = {token.content: i for i, token in used.items() if token.special}
+        self.special_ids = frozenset(special.values())
+        # llguidance never takes these tokens for text, so a grammar has to name them by id.
+        self.atomic_ids = special | {t.content: i for i, t in used.items() if re.fullmatch("<.*>", t.content)}
+
+        markers = {*family.markers, *special}
+        self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        self._special = any_of(special)
+        self._whole = any_of(markers)
+        self._whole_or_begun = any_of(markers, [re.escape(beginning) + r"\Z" for beginning in self._beginnings])
+        self.may_be_in = any_of({marker[0] for marker in markers}).search
+
+    def split(self, text: str) -> tuple[list[str], str]:
+        """Plain text and markers by turns, and then the end of the text if it could still grow into a marker."""
+        pieces = self._whole_or_begun.split(text)
+        if len(pieces) > 1 and not pieces[-1] and pieces[-2] in self._beginnings:
+            return pieces[:-2], pieces[-2]
+        return pieces, ""
+
+    def split_last(self, text: str) -> list[str]:
+        """Plain text and markers by turns, when no more will come."""
+        return self._whole.split(text)
+
+    def without_special(self, text: str) -> str:
+        return self._special.sub("", text)

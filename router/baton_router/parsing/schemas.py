@@ -1,0 +1,116 @@
+"""What Baton itself has to know of a JSON schema: where its references lead, and which types it allows."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
+
+_NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "$defs", "definitions", "x-guidance"}
+_ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]  # llguidance refuses even these
+_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties"}
+_HOLD_SCHEMAS = {"anyOf", "oneOf", "allOf", "items", "prefixItems", "additionalItems", "additionalProperties"}
+
+
+class SchemaError(ValueError):
+    """A schema that cannot be enforced in full."""
+
+
+def json_type(value: Any) -> str:
+    names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+    return names.get(type(value), "null")
+
+
+def resolve(root: Any, reference: Any) -> Any:
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        raise SchemaError(f"the $ref {reference!r:.100} does not start with #/")
+    target = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        raise SchemaError(f"the $ref {reference!r:.100} leads nowhere") from None
+    return target
+
+
+def standalone(schema: Any, root: Any) -> dict[str, Any]:
+    """A part of `root` with what it refers to, and without the notes that constrain nothing."""
+    references: dict[str, int] = {}
+    targets: list[Any] = []
+
+    def copy(node: Any) -> Any:
+        if isinstance(node, list):
+            return [copy(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        result = {}
+        for key, value in node.items():
+            if key in _NOTES or (key, value) in _ALWAYS_TRUE or (key == "$id" and node is root):
+                continue
+            if key == "$ref":
+                target = resolve(root, value)
+                if value not in references:
+                    references[value] = len(targets)
+                    targets.append(target)
+                value = f"#/$defs/{references[value]}"
+            elif key in _HOLD_SCHEMAS:
+                value = copy(value)
+            elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+                value = {name: copy(item) for name, item in value.items()}
+            result[key] = value
+        return result
+
+    result = copy(schema) if isinstance(schema, dict) else {"allOf": [schema]}
+    definitions = {str(number): copy(target) for number, target in enumerate(targets)}  # `targets` grows meanwhile
+    return {**result, "$defs": definitions} if definitions else result
+
+
+def own_types(schema: dict[str, Any]) -> set[str]:
+    """The types that `type`, `enum` and `const` allow. Where "number" is among them, so is "integer"."""
+    declared = schema.get("type", TYPES)
+    declared = declared if isinstance(declared, list | tuple) else [declared]
+    types = {name for name in TYPES if name in declared or (name == "integer" and "number" in declared)}
+    if isinstance(values := schema.get("enum"), list):
+        types &= {json_type(value) for value in values}
+    if "const" in schema:
+        types &= {json_type(schema["const"])}
+    return types
+
+
+def alternatives(schema: Any, root: Any) -> Iterator[tuple[dict[str, Any], set[str]]]:
+    """Each schema on the way through references and unions, with the types that are left for it."""
+    pending = [(schema, set(TYPES))]
+    seen = set()
+    while pending:
+        node, types = pending.pop()
+        node = {} if node is True else node
+        if isinstance(node, dict) and (visit := (id(node), *sorted(types))) not in seen:
+            seen.add(visit)
+            types = types & own_types(node)
+            yield node, types
+            pending += [(branch, types) for branch in reversed(branches(node, root))]
+
+
+def branches(schema: dict[str, Any], root: Any) -> list[Any]:
+    found = [resolve(root, schema["$ref"])] if "$ref" in schema else []
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        if isinstance(listed := schema.get(keyword), list):
+            found += listed
+    return found
+
+
+def types_of(schema: Any, root: Any) -> set[str]:
+    """All the types that a value can have, and possibly more."""
+    return {name for node, types in alternatives(schema, root) if not branches(node, root) for name in types}
+
+
+def argument_types(parameters: Any, key: str) -> set[str]:
+    """The types of one of a tool's arguments; all of them if its schema, which nothing has checked, does not say."""
+    try:
+        nodes = [node for node, _ in alternatives(parameters, parameters)]
+        properties = [found for node in nodes if isinstance(found := node.get("properties"), dict)]
+        schemas = [found[key] for found in properties if key in found]
+        schemas = schemas or [node.get("additionalProperties") for node in nodes]
+        return types_of({"anyOf": schemas}, parameters) or set(TYPES)
+    except SchemaError:
+        return set(TYPES)

@@ -1,0 +1,162 @@
+"""Replies as real templates write them, and as a model that draws at random under a grammar would."""
+
+import json
+from functools import cache
+
+import numpy as np
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from baton_router.parsing.events import Reasoning, Text, ToolCall
+from baton_router.parsing.plan import ReplyPlan
+from baton_router.parsing.wishes import Wishes
+from baton_shared.rendering.chat import Chat, Controls
+from baton_worker.grammar import Grammars
+from tests.templates import EOS, real_template, small_tokenizer
+
+QUESTION = {"role": "user", "content": "Go."}
+
+# trl has no template of Granite's. This one is ours, with the markers of Granite 3.3.
+GRANITE_3 = """
+{%- for message in messages -%}
+<|start_of_role|>{{ message.role }}<|end_of_role|>
+{%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif -%}
+{{ message.content }}
+{%- if message.tool_calls %}<|tool_call|>{{ message.tool_calls | map(attribute="function") | list | tojson }}{% endif -%}
+<|end_of_text|>
+{%- endfor -%}
+{%- if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif -%}
+{#- After reasoning, the answer is in <response></response>. -#}
+"""
+_TURN_ENDS = [EOS, "<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<|tool_response>", "<turn|>", "</assistant>"]
+_TURN_ENDS += ["<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"]
+
+
+def tool(name, parameters=None, **flags):
+    function = {"name": name, "description": "A tool.", **flags}
+    return {"type": "function", "function": function | {"parameters": parameters or {}}}
+
+
+def object_of(optional=(), **properties):
+    required = [key for key in properties if key not in optional]
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+class Model:
+    """A template with a small tokenizer. `tokens` says what its markers are: "usual", "special" or "spelled"."""
+
+    def __init__(self, name, tokens):
+        self.source = GRANITE_3 if name == "granite3" else real_template(name)
+        self._takes_json_text = name.startswith("deepseekv3")
+        more = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_value>", "\uff5cDSML\uff5c"]
+        known = "" if tokens == "spelled" else self.source + "<|constrain|>" * (name == "gptoss")
+        self.tokenizer = small_tokenizer(known, special=more if tokens == "special" else ())
+        self.eos = self.tokenizer.token_to_id(EOS)
+        self.grammars = Grammars(self.tokenizer, self.tokenizer.get_vocab_size(), frozenset({self.eos}))
+        self.special = {i for i, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def render(self, messages, **controls):
+        controls |= {"bos_token": "", "eos_token": EOS}
+        return render_jinja_template([messages], chat_template=self.source, **controls)[0][0]
+
+    def plan(self, tools=(), *, prompt=None, controls=None, messages=(QUESTION,), **wishes):
+        controls = controls or {}
+        if prompt is None:
+            is_new_turn = "continue_final_message" not in controls
+            prompt = self.render(list(messages), add_generation_prompt=is_new_turn, **controls)
+        chat = Chat(messages=list(messages), tools=list(tools), controls=Controls(values=controls))
+        return ReplyPlan(Wishes(**wishes), self.tokenizer, self.source, chat, self.encode(prompt))
+
+    def turn(self, calls=(), text="", reasoning=""):
+        """A prompt, and the reply that follows it when the template writes the turn."""
+        message = {"role": "assistant", "content": text}
+        if reasoning:
+            message |= {"reasoning_content": reasoning, "thinking": reasoning}
+        if calls:
+            message["tool_calls"] = [self._history_call(index, *call) for index, call in enumerate(calls)]
+        whole = self.render([QUESTION, message])
+        prompt = self.render([QUESTION], add_generation_prompt=True)
+        while not whole.startswith(prompt):  # a prompt may open or close reasoning where the history does not
+            prompt = prompt[: prompt.rindex("<")]
+        reply = whole[len(prompt) :]
+        for end in _TURN_ENDS:
+            if reply.rstrip("\n").endswith(end):
+                return prompt, reply.rstrip("\n").removesuffix(end)
+        return prompt, reply
+
+    def _history_call(self, index, name, arguments):
+        function = {"name": name, "arguments": json.dumps(arguments) if self._takes_json_text else arguments}
+        return {"id": f"call{index:05}", "type": "function", "function": function}
+
+    def allowed(self, matcher):
+        return np.flatnonzero(np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little"))
+
+    def accepts(self, plan, reply):
+        matcher = self.grammars.compile(plan.grammar())
+        for token_id in [*self.encode(reply), self.eos]:
+            if token_id not in self.allowed(matcher):
+                return False
+            matcher.consume([token_id])
+        return True
+
+    @cache  # noqa: B019 (models live as long as the test run)
+    def _weights(self):
+        """Tokens that end a string or a part are favoured, so that walks end."""
+        texts = [self.tokenizer.decode([i], skip_special_tokens=False) for i in range(self.tokenizer.get_vocab_size())]
+        is_added = self.tokenizer.get_added_tokens_decoder()
+        favoured = {text: 25.0 for text in '"]},)<\n'} | {"e": 0.02, "E": 0.02, "\ufffd": 0.05}
+        return np.array([25.0 if i in is_added else favoured.get(text, 1.0) for i, text in enumerate(texts)])
+
+    def walk(self, plan, matcher, rng):
+        """A reply drawn at random under the masks, decoded as the router does."""
+        matcher, token_ids, wanted = matcher.copy(), [], []
+        while len(token_ids) < 5000:
+            allowed = self.allowed(matcher)
+            if not wanted and rng.random() < 0.3:  # a marker is seldom spelled by chance
+                wanted = self.encode(_SPELLINGS[rng.integers(len(_SPELLINGS))])
+            if self.eos in allowed and rng.random() < 0.3:
+                token_id = self.eos
+            elif wanted and wanted[0] in allowed:
+                token_id = wanted.pop(0)
+            else:
+                weights, wanted = self._weights()[allowed], []
+                token_id = int(rng.choice(allowed, p=weights / weights.sum()))
+            if token_id == self.eos:
+                kept = [i for i in token_ids if i not in self.special or i in plan.kept_ids]
+                return self.tokenizer.decode(kept, skip_special_tokens=False)
+            token_ids.append(token_id)
+            matcher.consume([token_id])
+        raise AssertionError(f"no end to {self.tokenizer.decode(token_ids[:500], skip_special_tokens=False)!r}")
+
+
+_SPELLINGS = [
+    *("</think>", "<think>", "[/THINK]", "<channel|>", "<|end|><|start|>assistant", "<tool_call>", "</tool_call>"),
+    *(
+        "\n</parameter>\n",
+        "</arg_value>",
+        '<|"|>',
+        "</\uff5cDSML\uff5c parameter>\n",
+        "[TOOL_CALLS]",
+        "null",
+        "12",
+        "True",
+    ),
+]
+
+
+@cache
+def model(name, tokens="usual"):
+    return Model(name, tokens)
+
+
+def parse(plan, pieces):
+    """The reasoning, the text and the calls of a reply."""
+    parser = plan.parser()
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish() if parser else None
+    if events is None:
+        return "", "".join(pieces), []
+    assert all(event.text for event in events if not isinstance(event, ToolCall))
+    reasoning, text = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text))
+    return reasoning, text, [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, ToolCall)]
