@@ -1,0 +1,1 @@
+"""The public APIs. Each adapts its request to the one internal request, and formats the one stream of deltas."""

@@ -1,0 +1,84 @@
+"""Reads a JSON body into its typed form, within limits, and names the field that is wrong."""
+
+import codecs
+import functools
+import re
+from typing import Any, ClassVar, TypeVar, cast
+
+import msgspec
+
+from baton_shared.errors import RequestError
+
+T = TypeVar("T")
+
+MAX_NESTING = 64
+
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_FAULT = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+class Unsupported:
+    """The type of a field that would change the answer and that Baton cannot honour. It may only be empty or off."""
+
+    advice: ClassVar[str] = "Remove it"
+
+
+def decode(data: bytes, schema: type[T]) -> T:
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        body = _decoder(schema).decode(data)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"The request body is not valid JSON in UTF-8: {error}.") from error
+    except RecursionError as error:
+        raise _too_deep() from error
+    if _nests_too_deep(data):
+        raise _too_deep()
+    return cast(T, body)
+
+
+def convert(value: object, schema: type[T], param: str) -> T:
+    """Type a part of a body whose shape depends on its other fields. `param` is its path."""
+    try:
+        return msgspec.convert(value, schema, dec_hook=_refuse_if_set)
+    except msgspec.ValidationError as error:
+        raise _invalid(error, param) from error
+
+
+@functools.cache
+def _decoder(schema: type) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(schema, dec_hook=_refuse_if_set)
+
+
+def _refuse_if_set(kind: type[Unsupported], value: object) -> Unsupported:
+    if value:
+        raise ValueError(f"Baton does not support this field. {kind.advice}")
+    return kind()
+
+
+def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
+    what, path = cast(re.Match[str], _FAULT.fullmatch(str(error))).groups()
+    missing = _MISSING.fullmatch(what)
+    param = ".".join(filter(None, (within, path, missing and missing[1]))).replace(".[", "[")
+    return RequestError(f"{param or 'The request body'}: {what[:200]}.", param=param or None)
+
+
+def _nests_too_deep(data: bytes) -> bool:
+    """For valid JSON. Works on the bytes, which is many times faster than a walk over the decoded objects."""
+    structure = data.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
+    if structure.count(b"[") <= MAX_NESTING:
+        return False
+    if b'\\"' in data:
+        structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
+    # Two adjacent quotes enclose no bracket, nor does dropping them change which side of a quote any other is on.
+    brackets = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    for _ in range(MAX_NESTING):
+        brackets = brackets.replace(b"[]", b"")  # the innermost level
+    return bool(brackets)
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"The request body nests more than {MAX_NESTING} levels deep. Flatten it.")

@@ -1,0 +1,74 @@
+"""From deltas to a Chat Completions reply."""
+
+import secrets
+from typing import Any
+
+from baton_router.answer import Answer, Delta
+from baton_router.apis.chat.request import ChatBody
+from baton_router.apis.choices import ChoicesReply
+from baton_router.apis.exchange import Exchange, data_event
+from baton_router.apis.logprobs import logprob_entries
+from baton_router.apis.turns import tool_call
+from baton_router.parsing.events import Reasoning, Text
+
+
+class ChatReply(ChoicesReply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, exchange: Exchange, body: ChatBody, model: str, answer: Answer) -> None:
+        super().__init__(exchange, body, model, answer)
+        self._with_logprobs = bool(body.logprobs)
+        self._num_calls = [0] * len(answer.choices)
+        self._opened = False
+
+    async def whole(self, totals: list[Delta]) -> dict[str, Any]:
+        return await super().whole(totals) | self._prompt_token_ids()
+
+    def step(self, deltas: list[Delta]) -> bytes:
+        if self._opened:
+            return super().step(deltas)
+        self._opened = True
+        opening = b"".join(
+            data_event(
+                self._head
+                | {"choices": [self._choice(Delta(index, [], []), "delta", {"role": "assistant"}, None)]}
+                | (self._prompt_token_ids() if index == 0 else {})
+            )
+            for index in range(len(self._answer.choices))
+        )
+        return opening + super().step(deltas)
+
+    def _whole_choice(self, total: Delta) -> dict[str, Any]:
+        message = {"role": "assistant", "content": None, **self._message(total)}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return self._choice(total, "message", message, self._logprobs(total))
+
+    def _chunk_choice(self, delta: Delta) -> dict[str, Any] | None:
+        if delta.events or delta.finish or self._with_logprobs or self._with_token_ids:
+            return self._choice(delta, "delta", self._message(delta), self._logprobs(delta))
+        return None
+
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        message: dict[str, Any] = {}
+        for event in delta.events:
+            if isinstance(event, Text):
+                message["content"] = message.get("content", "") + event.text
+            elif isinstance(event, Reasoning):
+                # Clients know reasoning by either name.
+                message["reasoning_content"] = message["reasoning"] = message.get("reasoning", "") + event.text
+            else:
+                call = tool_call(f"call_{secrets.token_hex(12)}", event.name, event.arguments)
+                message.setdefault("tool_calls", []).append({"index": self._num_calls[delta.choice], **call})
+                self._num_calls[delta.choice] += 1
+        if delta.finish and not self._num_calls[delta.choice]:
+            message.setdefault("content", "")  # only a message with calls may have none
+        return message
+
+    def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
+        return {"content": logprob_entries(delta.tokens, self._vocabulary)} if self._with_logprobs else None
+
+    def _prompt_token_ids(self) -> dict[str, Any]:
+        return {"prompt_token_ids": self._answer.jobs[0].prompt.tolist()} if self._with_token_ids else {}

@@ -1,0 +1,129 @@
+"""OpenAI's Completions: prompts that are continued as they are, and scored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiohttp import web
+
+from baton_router.answer import Answer, Delta, Finish
+from baton_router.apis.body import Unsupported, convert
+from baton_router.apis.choices import ChoicesBody, ChoicesReply
+from baton_router.apis.exchange import Exchange
+from baton_router.apis.logprobs import finite
+from baton_router.parsing.events import Text
+from baton_router.parsing.wishes import Wishes
+from baton_router.request import MAX_CHOICES, Count, NumLogprobs, Request, Texts
+from baton_router.text.detokenizer import Detokenizer
+from baton_shared.errors import RequestError
+from baton_shared.sampling import Logprobs
+
+_Scored = list[tuple[int, Logprobs | None]]  # token ids; only a prompt's first has no logprobs
+
+
+class CompletionsBody(ChoicesBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    max_tokens: Count | None = 16
+    echo: bool | None = None
+    logprobs: NumLogprobs | None = None
+    add_special_tokens: bool | None = None
+    suffix: Unsupported | None = None
+
+    def prompts(self) -> Sequence[str | list[int]]:
+        """The prompt is a string or token ids, or a list of either."""
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if self.prompt and not isinstance(self.prompt[0], int):
+            return convert(self.prompt, list[str | list[int]], "prompt")
+        return [convert(self.prompt, list[int], "prompt")]
+
+
+async def create(exchange: Exchange) -> web.StreamResponse:
+    body = await exchange.read(CompletionsBody)
+    model = exchange.service.served_name(body.model)
+    texts = body.texts(body.prompts(), body.add_special_tokens)
+    answer = await exchange.service.start(_adapt(body, texts), exchange.call)
+    return await exchange.deliver(answer, _Reply(exchange, body, model, answer, texts), stream=body.stream)
+
+
+def _adapt(body: CompletionsBody, texts: Texts) -> Request:
+    if len(texts.prompts) * body.num_choices() > MAX_CHOICES:
+        raise RequestError(f"Prompts times n is more than {MAX_CHOICES}. Send several requests.", param="prompt")
+    if body.max_tokens == 0 and not body.echo:
+        raise RequestError("max_tokens may be 0 only with echo.", param="max_tokens")
+    return Request(
+        source=texts,
+        options=body,
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # a worker always draws one; the reply drops it
+        num_choices=body.num_choices(),
+        stops=body.stops(),
+        wishes=Wishes(schema=body.answer_schema()),
+        num_logprobs=body.logprobs,
+        score_prompt=bool(body.echo) and body.logprobs is not None,
+    )
+
+
+class _Reply(ChoicesReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, exchange: Exchange, body: CompletionsBody, model: str, answer: Answer, texts: Texts) -> None:
+        super().__init__(exchange, body, model, answer)
+        self._body = body
+        self._texts = texts
+        self._renderer = exchange.service.renderer
+        self._offsets: dict[int, int] = {}  # of the next token of each choice that has begun
+        self._readers: dict[int, Detokenizer] = {}
+
+    def _chunk_choice(self, delta: Delta) -> dict[str, Any] | None:
+        if delta.events or delta.finish or self._body.logprobs is not None or self._with_token_ids:
+            return self._whole_choice(delta)
+        return None
+
+    def _whole_choice(self, total: Delta) -> dict[str, Any]:
+        delta = Delta(total.choice, [], [], Finish("length")) if self._body.max_tokens == 0 else total
+        text = "".join([event.text for event in delta.events if isinstance(event, Text)])
+        scored: _Scored = [(token.token_id, token.logprobs) for token in delta.tokens]
+        if delta.choice in self._offsets:
+            return self._choice(delta, "text", text, self._logprobs(delta.choice, scored))
+
+        index = delta.choice // self._body.num_choices()
+        prompt = self._answer.jobs[index].prompt.tolist()
+        echo, shown_ids = self._echo(self._texts.prompts[index], prompt) if self._body.echo else ("", frozenset[int]())
+        self._offsets[delta.choice] = 0
+        self._readers[delta.choice] = Detokenizer(
+            self._vocabulary, self._renderer.special_ids, shown_ids, continues=not self._body.echo
+        )
+        if self._answer.jobs[index].sampling.score_prompt:
+            scored = [*zip(prompt, [None, *self._answer.runs[index].prompt_scores], strict=True), *scored]
+        choice = self._choice(delta, "text", echo + text, self._logprobs(delta.choice, scored))
+        return choice | {"prompt_token_ids": prompt} if self._with_token_ids else choice
+
+    def _echo(self, given: str | list[int], prompt: list[int]) -> tuple[str, frozenset[int]]:
+        """The prompt's text, and the special tokens that it spells out: not those that the tokenizer added."""
+        text = given if isinstance(given, str) else self._renderer.decode(given, skip_special_tokens=False)
+        special_ids = self._renderer.special_ids.intersection(prompt)
+        return text, frozenset(token_id for token_id in special_ids if self._vocabulary.label(token_id) in text)
+
+    def _logprobs(self, choice: int, scored: _Scored) -> dict[str, Any] | None:
+        if self._body.logprobs is None:
+            return None
+        offsets = []
+        for token_id, _ in scored:
+            offsets.append(self._offsets[choice])
+            self._offsets[choice] += len(self._readers[choice].add(token_id))
+        return {
+            "tokens": [self._vocabulary.label(token_id) for token_id, _ in scored],
+            "token_logprobs": [logprobs and finite(logprobs.chosen) for _, logprobs in scored],
+            "top_logprobs": [logprobs and self._alternatives(token_id, logprobs) for token_id, logprobs in scored],
+            "text_offset": offsets,
+        }
+
+    def _alternatives(self, token_id: int, logprobs: Logprobs) -> dict[str, float]:
+        """The token itself is always among them. Of two tokens that read alike, the likelier stands."""
+        alternatives: dict[str, float] = {}
+        for other_id, logprob in (*logprobs.top, (token_id, logprobs.chosen)):
+            alternatives.setdefault(self._vocabulary.label(other_id), finite(logprob))
+        return alternatives
+
+    def _num_output_tokens(self) -> int:
+        return 0 if self._body.max_tokens == 0 else super()._num_output_tokens()

@@ -1,0 +1,118 @@
+"""From deltas to a Messages reply."""
+
+import secrets
+from typing import Any
+
+import msgspec
+
+from baton_router.answer import Answer, Delta, Finish
+from baton_router.apis.errors import anthropic_error
+from baton_router.apis.exchange import named_event
+from baton_router.parsing.events import Event, Reasoning, Text, ToolCall
+from baton_shared.errors import RequestError
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+# Clients send back only thinking that has a signature. Baton reads the thinking itself, and checks none.
+_SIGNATURE = "baton"
+
+
+class MessagesReply:
+    def __init__(self, request_id: str, model: str, answer: Answer) -> None:
+        self._id = f"msg_{request_id}"
+        self._model = model
+        self._answer = answer
+        self._opened = False
+        self._index = -1  # of the latest block
+        self._open_kind: type[Event] | None = None
+
+    async def whole(self, totals: list[Delta]) -> dict[str, Any]:
+        (total,) = totals
+        return self._message([_block(event) for event in total.events], total.finish)
+
+    def step(self, deltas: list[Delta]) -> bytes:
+        events = []
+        if not self._opened:
+            self._opened = True
+            events.append({"type": "message_start", "message": self._message([], None)})
+        for delta in deltas:
+            for event in delta.events:
+                if type(event) is not self._open_kind or isinstance(event, ToolCall):
+                    events += self._close_block()
+                    events.append(self._open_block(event))
+                events.append(self._block_delta(_growth(event)))
+            if delta.finish:
+                events += self._close_block()
+                events.append({"type": "message_delta", "delta": _ending(delta.finish), "usage": self._usage()})
+        return b"".join(map(named_event, events))
+
+    async def end(self) -> bytes:
+        return named_event({"type": "message_stop"})
+
+    def keep_alive(self) -> bytes:
+        # This may precede message_start, which has to wait until the cache's share of the prompt is known.
+        return named_event({"type": "ping"})
+
+    def failure(self, error: RequestError) -> bytes:
+        return named_event(anthropic_error(error))
+
+    def _open_block(self, event: Event) -> dict[str, Any]:
+        self._index += 1
+        self._open_kind = type(event)
+        block = _block(ToolCall(event.name, "{}") if isinstance(event, ToolCall) else type(event)(""))
+        return {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _block_delta(self, growth: dict[str, str]) -> dict[str, Any]:
+        return {"type": "content_block_delta", "index": self._index, "delta": growth}
+
+    def _close_block(self) -> list[dict[str, Any]]:
+        if self._open_kind is None:
+            return []
+        stop = {"type": "content_block_stop", "index": self._index}
+        if self._open_kind is Reasoning:
+            return [self._block_delta({"type": "signature_delta", "signature": _SIGNATURE}), stop]
+        return [stop]
+
+    def _message(self, content: list[dict[str, Any]], finish: Finish | None) -> dict[str, Any]:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": content,
+            **_ending(finish),
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> dict[str, int]:
+        """The three kinds of input add up to the prompt. Writing to the cache is no kind of its own here."""
+        return {
+            "input_tokens": self._answer.num_prompt_tokens - self._answer.num_cached_tokens,
+            "cache_read_input_tokens": self._answer.num_cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self._answer.num_output_tokens,
+        }
+
+
+def _block(event: Event) -> dict[str, Any]:
+    if isinstance(event, Text):
+        return {"type": "text", "text": event.text}
+    if isinstance(event, Reasoning):
+        return {"type": "thinking", "thinking": event.text, "signature": _SIGNATURE if event.text else ""}
+    tool_use_id = f"toolu_{secrets.token_hex(12)}"
+    return {"type": "tool_use", "id": tool_use_id, "name": event.name, "input": msgspec.Raw(event.arguments)}
+
+
+def _growth(event: Event) -> dict[str, str]:
+    if isinstance(event, Text):
+        return {"type": "text_delta", "text": event.text}
+    if isinstance(event, Reasoning):
+        return {"type": "thinking_delta", "thinking": event.text}
+    return {"type": "input_json_delta", "partial_json": event.arguments}
+
+
+def _ending(finish: Finish | None) -> dict[str, str | None]:
+    if finish is None:
+        return {"stop_reason": None, "stop_sequence": None}
+    reason = "stop_sequence" if finish.stop_string else _STOP_REASONS[finish.reason]
+    return {"stop_reason": reason, "stop_sequence": finish.stop_string}

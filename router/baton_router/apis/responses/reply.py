@@ -1,0 +1,220 @@
+"""From deltas to a Responses reply. The unstreamed reply is what the stream's last event holds."""
+
+import secrets
+import time
+from typing import Any
+
+import msgspec
+
+from baton_router.answer import Answer, Delta
+from baton_router.apis.errors import responses_error
+from baton_router.apis.exchange import Exchange, named_event
+from baton_router.apis.logprobs import logprob_entries
+from baton_router.apis.responses.request import Adapted, Item, ResponsesBody, extend
+from baton_router.apis.responses.store import ResponseStore
+from baton_router.apis.responses.tools import custom_input
+from baton_router.parsing.events import Reasoning, Text, ToolCall
+from baton_shared.errors import RequestError
+
+_Json = dict[str, Any]
+
+
+class ResponsesReply:
+    def __init__(
+        self,
+        exchange: Exchange,
+        body: ResponsesBody,
+        model: str,
+        answer: Answer,
+        adapted: Adapted,
+        store: ResponseStore,
+    ) -> None:
+        self._call = exchange.call
+        self._vocabulary = exchange.service.vocabulary
+        self._answer = answer
+        self._adapted = adapted
+        self._store = store
+        self._items: list[_Json] = []  # those that are done
+        self._response = _new_response(f"resp_{exchange.call.id}", body, model, answer, adapted.toolbox.offered)
+        self._cut_short = False
+
+        self._unsent: list[_Json] = []
+        self._num_events = 0
+        self._emit("response.created", response=dict(self._response))
+        self._emit("response.in_progress", response=dict(self._response))
+
+        # The message or reasoning item that is growing.
+        self._open_kind: type[Text | Reasoning] | None = None
+        self._place: _Json = {}
+        self._pieces: list[str] = []
+        self._logprobs: list[_Json] = []
+        self._unsent_logprobs: list[_Json] = []
+
+    async def whole(self, totals: list[Delta]) -> _Json:
+        self._add(totals[0])
+        await self._conclude()
+        return self._response
+
+    def step(self, deltas: list[Delta]) -> bytes:
+        for delta in deltas:
+            self._add(delta)
+        return self._flush()
+
+    async def end(self) -> bytes:
+        await self._conclude()
+        self._emit(f"response.{self._response['status']}", response=self._response)
+        return self._flush()
+
+    def keep_alive(self) -> bytes:
+        self._emit("response.in_progress", response=self._response)
+        return self._flush()
+
+    def failure(self, error: RequestError) -> bytes:
+        """Some clients raise on the `error` event, and others know only `response.failed`."""
+        detail = responses_error(error)["error"]
+        code = error.code or ("rate_limit_exceeded" if error.status == 429 else "server_error")
+        summary = {"code": code, "message": detail["message"]}
+        self._emit("error", **summary, param=detail["param"], error=detail)
+        failed = {"status": "failed", "error": summary, "output": self._items, "store": False}
+        self._emit("response.failed", response=self._response | failed)
+        return self._flush()
+
+    def _emit(self, kind: str, /, **fields: object) -> None:
+        self._unsent.append({"type": kind, "sequence_number": self._num_events, **fields})
+        self._num_events += 1
+
+    def _flush(self) -> bytes:
+        events, self._unsent = self._unsent, []
+        return b"".join(map(named_event, events))
+
+    def _add(self, delta: Delta) -> None:
+        if self._adapted.request.num_logprobs is not None:
+            self._unsent_logprobs += logprob_entries(delta.tokens, self._vocabulary)
+        for event in delta.events:
+            if type(event) is not self._open_kind:
+                self._close_text("completed")
+            if isinstance(event, ToolCall):
+                self._add_call(event)
+            else:
+                self._add_text(event)
+        if delta.finish:
+            self._cut_short = delta.finish.reason == "length"
+            self._close_text("incomplete" if self._cut_short else "completed")
+
+    def _add_text(self, event: Text | Reasoning) -> None:
+        if self._open_kind is None:
+            self._open_kind, self._pieces, self._logprobs = type(event), [], []
+            item_id = _mint("msg" if isinstance(event, Text) else "rs")
+            self._place = {"item_id": item_id, "output_index": len(self._items), "content_index": 0}
+            self._begin_item(self._text_item("in_progress", []))
+            self._emit("response.content_part.added", **self._place, part=self._part("", []))
+        self._pieces.append(event.text)
+        if isinstance(event, Text):
+            logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+            self._logprobs += logprobs
+            self._emit("response.output_text.delta", **self._place, delta=event.text, logprobs=logprobs)
+        else:
+            self._emit("response.reasoning_text.delta", **self._place, delta=event.text)
+
+    def _close_text(self, status: str) -> None:
+        if self._open_kind is None:
+            return
+        text = "".join(self._pieces)
+        if self._open_kind is Text:
+            self._logprobs += self._unsent_logprobs
+            self._unsent_logprobs = []
+            self._emit("response.output_text.done", **self._place, text=text, logprobs=self._logprobs)
+        else:
+            self._emit("response.reasoning_text.done", **self._place, text=text)
+        part = self._part(text, self._logprobs)
+        self._emit("response.content_part.done", **self._place, part=part)
+        self._end_item(self._text_item(status, [part]))
+        self._open_kind = None
+
+    def _part(self, text: str, logprobs: list[_Json]) -> _Json:
+        if self._open_kind is Text:
+            return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+        return {"type": "reasoning_text", "text": text}
+
+    def _text_item(self, status: str, content: list[_Json]) -> _Json:
+        item = {"id": self._place["item_id"], "status": status, "content": content}
+        if self._open_kind is Text:
+            return {"type": "message", "role": "assistant", **item}
+        return {"type": "reasoning", "summary": [], **item}
+
+    def _add_call(self, call: ToolCall) -> None:
+        origin = self._adapted.toolbox.origin(call.name)
+        if origin.is_custom:
+            kind, prefix, key, value = "custom_tool_call", "ctc", "input", custom_input(call.arguments)
+        else:
+            kind, prefix, key, value = "function_call", "fc", "arguments", call.arguments
+        item = {"type": kind, "id": _mint(prefix), "call_id": _mint("call"), "name": origin.name}
+        if origin.namespace:
+            item["namespace"] = origin.namespace
+        place = {"item_id": item["id"], "output_index": len(self._items)}
+        self._begin_item(item | {key: "", "status": "in_progress"})
+        self._emit(f"response.{kind}_{key}.delta", **place, delta=value)
+        self._emit(f"response.{kind}_{key}.done", **place, name=origin.name, **{key: value})
+        self._end_item(item | {key: value, "status": "completed"})
+
+    def _begin_item(self, item: _Json) -> None:
+        self._emit("response.output_item.added", output_index=len(self._items), item=item)
+
+    def _end_item(self, item: _Json) -> None:
+        self._emit("response.output_item.done", output_index=len(self._items), item=item)
+        self._items.append(item)
+
+    async def _conclude(self) -> None:
+        """The response is stored before the client hears of its end, so that the next turn finds it."""
+        response = self._response
+        response |= {"output": self._items, "usage": _usage(self._answer)}
+        if self._cut_short:
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        if response["store"]:
+            history = extend(self._adapted.history, msgspec.convert(self._items, list[Item]), "refuse")
+            response["store"] = await self._store.save(self._call.tenant, response, history)
+
+
+def _mint(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+def _new_response(response_id: str, body: ResponsesBody, model: str, answer: Answer, tools: list[_Json]) -> _Json:
+    """It shows what applies, which is not always what was asked for."""
+    sampling = answer.jobs[0].sampling
+    return {
+        "id": response_id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "in_progress",
+        "model": model,
+        "output": [],
+        "usage": None,
+        "error": None,
+        "incomplete_details": None,
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "store": body.store is not False,
+        "metadata": body.metadata or {},
+        "max_output_tokens": sampling.max_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "reasoning": body.reasoning,
+        "text": body.text or {"format": {"type": "text"}},
+        "tools": tools,
+        "tool_choice": body.tool_choice or "auto",
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "truncation": "disabled",
+    }
+
+
+def _usage(answer: Answer) -> _Json:
+    return {
+        "input_tokens": answer.num_prompt_tokens,
+        "input_tokens_details": {"cached_tokens": answer.num_cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": answer.num_output_tokens,
+        "output_tokens_details": {"reasoning_tokens": answer.num_reasoning_tokens},
+        "total_tokens": answer.num_prompt_tokens + answer.num_output_tokens,
+    }

@@ -1,0 +1,129 @@
+"""Stored responses. They live in Redis, so that any router continues them, but Redis can neither read nor move them.
+
+A record is its format version, the id of the fleet's key, a nonce, then AES-GCM of its content. The record's name,
+which holds its tenant and its id, is authenticated with it.
+"""
+
+import asyncio
+import hashlib
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import Raw, Struct
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from baton_router.settings import RouterSettings
+from baton_shared.errors import RequestError
+from baton_shared.signing import Key, Keyring
+
+logger = logging.getLogger(__name__)
+
+_VERSION = b"\x01"
+_KEY_ID = slice(1, 5)
+_NONCE = slice(5, 17)
+_TIMEOUT_SECONDS = 2.0
+
+# Stores a record, then drops the tenant's oldest until the rest fit. KEYS: the record, the tenant's queue of
+# "size name" entries, and their total size. ARGV: the content, seconds to keep it, and the most bytes.
+_SAVE = """
+redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])
+local total = #ARGV[1]
+if redis.call('RPUSH', KEYS[2], total .. ' ' .. KEYS[1]) > 1 then
+  total = total + (redis.call('GET', KEYS[3]) or 0)
+end
+while total > tonumber(ARGV[3]) and redis.call('LLEN', KEYS[2]) > 1 do
+  local size, name = string.match(redis.call('LPOP', KEYS[2]), '(%d+) (.+)')
+  redis.call('DEL', name)
+  total = total - size
+end
+redis.call('SET', KEYS[3], total, 'EX', ARGV[2])
+redis.call('EXPIRE', KEYS[2], ARGV[2])
+"""
+
+
+class Stored(Struct):
+    response: Raw
+    history: Raw  # all of the conversation, so that no response needs an earlier one
+
+    def messages(self) -> list[dict[str, Any]]:
+        return msgspec.json.decode(self.history, type=list[dict[str, Any]])
+
+
+class ResponseStore:
+    def __init__(self, settings: RouterSettings, redis: Redis, keyring: Keyring) -> None:
+        self._redis = redis
+        self._keyring = keyring
+        self._seconds = settings.response_store_seconds
+        self._tenant_bytes = settings.response_store_bytes
+        self._record_bytes = min(settings.max_body_bytes, settings.response_store_bytes)
+        self._save = redis.register_script(_SAVE)
+
+    async def save(self, tenant: str, response: dict[str, Any], history: list[dict[str, Any]]) -> bool:
+        """False if it is too large or Redis is down. Neither is worth losing the answer for."""
+        name, key = _name(tenant, response["id"]), self._keyring.current
+        header = _VERSION + key.id + os.urandom(_NONCE.stop - _NONCE.start)
+        content = msgspec.json.encode({"response": response, "history": history})
+        record = header + _cipher(key).encrypt(header[_NONCE], content, header + name.encode())
+        if len(record) <= self._record_bytes:
+            with suppress(RequestError):
+                async with _reaching_redis():
+                    names = [name, f"{_prefix(tenant)}:queue", f"{_prefix(tenant)}:bytes"]
+                    await self._save(names, [record, self._seconds, self._tenant_bytes])
+                    return True
+        return False
+
+    async def load(self, tenant: str, response_id: str) -> Stored | None:
+        name = _name(tenant, response_id)
+        async with _reaching_redis():
+            record = await self._redis.get(name)
+        if not isinstance(record, bytes) or len(record) < _NONCE.stop or not record.startswith(_VERSION):
+            return None
+        if (key := self._keyring.get(record[_KEY_ID])) is None:
+            return None
+        header, sealed = record[: _NONCE.stop], record[_NONCE.stop :]
+        try:
+            content = _cipher(key).decrypt(header[_NONCE], sealed, header + name.encode())
+        except InvalidTag:
+            logger.warning("The stored response %s was altered in Redis, and is ignored.", name)
+            return None
+        return msgspec.json.decode(content, type=Stored)
+
+    async def delete(self, tenant: str, response_id: str) -> bool:
+        async with _reaching_redis():
+            return bool(await self._redis.delete(_name(tenant, response_id)))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _prefix(tenant: str) -> str:
+    return f"baton:responses:{_VERSION[0]}:{_digest(tenant)}"
+
+
+def _name(tenant: str, response_id: str) -> str:
+    return f"{_prefix(tenant)}:{_digest(response_id)}"
+
+
+def _cipher(key: Key) -> AESGCM:
+    return AESGCM(key.derive("stored responses"))
+
+
+@asynccontextmanager
+async def _reaching_redis() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            yield
+    except (RedisError, TimeoutError) as error:
+        logger.warning("Stored responses are out of reach: %s.", type(error).__name__)
+        raise RequestError(
+            "Stored responses are out of reach, because Redis is. Try again, or send the whole conversation.",
+            status=503,
+        ) from error

@@ -1,0 +1,110 @@
+"""The Responses API's kinds of tool, as the plain functions that a chat template knows."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from baton_router.apis.body import convert
+from baton_router.apis.fields import Name
+from baton_router.apis.turns import function_tool
+from baton_shared.errors import RequestError
+
+# A custom tool takes free text. To the model it is a function of one string.
+_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class _Grammar(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class _Function(Struct, tag="function"):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Custom(Struct, tag="custom"):
+    name: Name
+    description: str | None = None
+    format: _Grammar | None = None
+
+
+class _Namespace(Struct):
+    name: Name
+    tools: list[_Function | _Custom]
+    description: str | None = None
+
+
+class _Typed(Struct):
+    type: str
+
+
+class _CustomArguments(Struct):
+    input: str
+
+
+class Origin(Struct, frozen=True):
+    """The caller's tool that a function stands for."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+class Toolbox:
+    def __init__(self, tools: list[dict[str, Any]]) -> None:
+        self.functions: list[dict[str, Any]] = []
+        self.offered: list[dict[str, Any]] = []  # the caller's tools, less those that only OpenAI can run
+        self._origins: dict[str, Origin] = {}
+        for index, tool in enumerate(tools):
+            param = f"tools[{index}]"
+            match convert(tool, _Typed, param).type:
+                case "function":
+                    self._add(convert(tool, _Function, param), None, param)
+                case "custom":
+                    self._add(convert(tool, _Custom, param), None, param)
+                case "namespace":
+                    namespace = convert(tool, _Namespace, param)
+                    for member in namespace.tools:
+                        self._add(member, namespace, param)
+                case _:
+                    continue
+            self.offered.append(tool)
+
+    def origin(self, function_name: str) -> Origin:
+        """A model may call a function that it was never offered. The client decides what to tell it."""
+        return self._origins.get(function_name) or Origin(function_name)
+
+    def _add(self, tool: _Function | _Custom, namespace: _Namespace | None, param: str) -> None:
+        origin = Origin(tool.name, namespace.name if namespace else None, isinstance(tool, _Custom))
+        name = function_name(origin.name, origin.namespace)
+        if self._origins.setdefault(name, origin) is not origin:
+            raise RequestError(f"Two tools have the name {name!r}. Rename one.", param=param)
+        # A namespace has no place of its own in a template, so its first function introduces it.
+        notes = [namespace.description if namespace and tool is namespace.tools[0] else None, tool.description]
+        if isinstance(tool, _Function):
+            parameters, strict = tool.parameters, tool.strict
+        else:
+            parameters, strict = _CUSTOM_PARAMETERS, None
+            if tool.format and tool.format.definition:
+                notes.append(f"The input must match this {tool.format.syntax} grammar:\n{tool.format.definition}")
+        description = "\n\n".join(filter(None, notes)) or tool.description
+        self.functions.append(function_tool(name, description, parameters, strict))
+
+
+def function_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def custom_arguments(text: str) -> dict[str, str]:
+    return {"input": text}
+
+
+def custom_input(arguments: str) -> str:
+    try:
+        return msgspec.json.decode(arguments, type=_CustomArguments).input
+    except msgspec.DecodeError:
+        return arguments  # the model made up its own parameters, and the tool will say so

@@ -1,0 +1,107 @@
+"""The public routes, and what they all do: mint an id, identify the tenant, shape a refusal and count the reply."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Protocol
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import Counter
+from redis.asyncio import Redis
+
+from baton_router.apis import chat, completions, messages, models, responses, tokens
+from baton_router.apis.errors import ErrorShape, anthropic_error, openai_error, responses_error
+from baton_router.apis.exchange import Exchange, json_response
+from baton_router.apis.responses.store import ResponseStore
+from baton_router.service import Call, Fleet, Service
+from baton_router.settings import RouterSettings
+from baton_shared.checkpoint import Checkpoint
+from baton_shared.errors import RequestError
+from baton_shared.rendering.renderer import Renderer
+from baton_shared.signing import Keyring
+
+_Route = Callable[[Exchange], Awaitable[web.StreamResponse]]
+
+_ANY_PATH = "/{path:.*}"
+_HUNG_UP = 499
+_REPLIES = Counter("baton_http_replies", "Replies of the public APIs. 499 is a hang-up.", ["route", "status"])
+
+
+class Doorkeeper(Protocol):
+    def identify(self, request: web.Request) -> str:
+        """The request's tenant. Raises `RequestError`."""
+
+
+def add_routes(
+    app: web.Application,
+    *,
+    settings: RouterSettings,
+    checkpoint: Checkpoint,
+    renderer: Renderer,
+    dispatcher: Fleet,
+    tenants: Doorkeeper,
+    redis: Redis,
+    keyring: Keyring,
+) -> None:
+    service = Service(settings, checkpoint, renderer, dispatcher)
+    store = ResponseStore(settings, redis, keyring)
+    routes: list[tuple[str, str, _Route, ErrorShape]] = [
+        ("POST", "/v1/chat/completions", chat.create, openai_error),
+        ("POST", "/v1/completions", completions.create, openai_error),
+        ("POST", "/v1/responses", partial(responses.create, store), responses_error),
+        ("GET", "/v1/responses/{id}", partial(responses.retrieve, store), responses_error),
+        ("DELETE", "/v1/responses/{id}", partial(responses.delete, store), responses_error),
+        ("POST", "/v1/messages", messages.create, anthropic_error),
+        ("POST", "/v1/messages/count_tokens", messages.count_tokens, anthropic_error),
+        ("GET", "/v1/models", models.list_models, openai_error),
+        ("GET", "/v1/models/{name:.+}", models.retrieve, openai_error),
+        ("POST", "/tokenize", tokens.tokenize, openai_error),
+        ("POST", "/detokenize", tokens.detokenize, openai_error),
+        ("*", _ANY_PATH, _unknown, openai_error),
+    ]
+    for method, path, route, shape in routes:
+        label = "unknown" if route is _unknown else path
+        app.router.add_route(method, path, _handler(label, route, shape, service, tenants))
+
+
+def error_response(
+    error: RequestError, shape: ErrorShape = openai_error, headers: dict[str, str] | None = None
+) -> web.Response:
+    response = json_response(shape(error), error.status, headers)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, tenants: Doorkeeper) -> Handler:
+    async def handle(http: web.Request) -> web.StreamResponse:
+        exchange = Exchange(http, service, Call(secrets.token_hex(16)))
+        status = _HUNG_UP
+        try:
+            try:
+                exchange.call.tenant = tenants.identify(http)
+                response = await route(exchange)
+            except Exception as error:
+                response = error_response(exchange.as_request_error(error), shape, exchange.headers)
+            status = response.status
+            return response
+        finally:
+            _REPLIES.labels(label, status).inc()
+
+    return handle
+
+
+async def _unknown(exchange: Exchange) -> web.StreamResponse:
+    http = exchange.http
+    methods: set[str] = set()
+    for resource in http.app.router.resources():
+        methods |= (await resource.resolve(http))[1] - {"*"}
+    if not methods:
+        raise RequestError(
+            f"There is no route {http.path[:200]!r}. An OpenAI client's base URL ends in /v1, and an Anthropic "
+            "client's does not.",
+            status=404,
+        )
+    exchange.headers["Allow"] = ", ".join(sorted(methods))
+    raise RequestError(f"This route takes {exchange.headers['Allow']}.", status=405)

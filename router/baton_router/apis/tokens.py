@@ -1,0 +1,59 @@
+"""/tokenize and /detokenize, in vLLM's shapes. Neither needs a worker."""
+
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from baton_router.apis.chat.request import ChatBody, Message, conversation_of
+from baton_router.apis.exchange import Exchange
+from baton_router.request import Conversation, Texts, check_token_ids
+from baton_router.service import Service
+from baton_shared.errors import RequestError
+
+
+class _TokenizeBody(ChatBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)] = []  # noqa: RUF012
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class _DetokenizeBody(Struct):
+    tokens: list[int]
+    model: Annotated[str, Meta(max_length=1024)] | None = None
+
+
+async def tokenize(exchange: Exchange) -> web.Response:
+    body = await exchange.read(_TokenizeBody)
+    exchange.service.served_name(body.model)
+    return exchange.respond(await exchange.call.compute(_tokenize, exchange.service, body, exchange.call.tenant))
+
+
+async def detokenize(exchange: Exchange) -> web.Response:
+    body = await exchange.read(_DetokenizeBody)
+    exchange.service.served_name(body.model)
+    return exchange.respond(await exchange.call.compute(_detokenize, exchange.service, body.tokens))
+
+
+def _tokenize(service: Service, body: _TokenizeBody, tenant: str) -> dict[str, object]:
+    if (body.prompt is None) == (not body.messages):
+        raise RequestError("Send either messages or prompt.", param="messages")
+    source: Conversation | Texts
+    if body.prompt is None:
+        source = conversation_of(body, service.settings.images)
+    else:
+        source = body.texts([body.prompt], body.add_special_tokens)
+    _, (token_ids,) = service.render(source, tenant, body.cache_salt)
+    spellings = [*map(service.renderer.tokenizer.id_to_token, token_ids)] if body.return_token_strs else None
+    return {
+        "count": len(token_ids),
+        "max_model_len": service.max_model_len,
+        "tokens": token_ids.tolist(),
+        "token_strs": spellings,
+    }
+
+
+def _detokenize(service: Service, token_ids: list[int]) -> dict[str, str]:
+    check_token_ids(token_ids, service.renderer.vocab_size, "tokens")
+    return {"prompt": service.renderer.decode(token_ids, skip_special_tokens=False)}

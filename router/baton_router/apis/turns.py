@@ -1,0 +1,108 @@
+"""Builds the messages and tools that the renderer takes, so that one conversation is the same through every API."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from baton_shared.errors import RequestError
+
+Images = Literal["refuse", "placeholder"]
+Content = str | list[dict[str, str]]
+
+_TEXT_TYPES = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "an image"),
+    **dict.fromkeys(("file", "input_file", "document"), "a file"),
+    **dict.fromkeys(("input_audio", "audio_url"), "a recording"),
+    "video_url": "a video",
+}
+
+
+class Part(Struct):
+    """A piece of a message's content."""
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+def text_of(part: Part, param: str, images: Images) -> str:
+    """`param` is the part's path in the body."""
+    if part.type in _TEXT_TYPES or part.type == "refusal":
+        text = part.refusal if part.text is None else part.text
+        if text is None:
+            raise RequestError(f"{param} has no text.", param=f"{param}.text")
+        return text
+    medium = _MEDIA.get(part.type)
+    if medium is None:
+        raise RequestError(f"{param} has the type {part.type[:64]!r}, which Baton cannot read. Send text.", param=param)
+    if images == "refuse":
+        raise RequestError(
+            f"{param} is {medium}, and this model reads text only. Remove it, or start the router with "
+            "--images placeholder, which puts a note to the model in its place.",
+            param=param,
+        )
+    return f"[There was {medium} here. It was left out, because you can read text only.]"
+
+
+def content_of(content: str | Sequence[Part], param: str, images: Images) -> Content:
+    if isinstance(content, str):
+        return content
+    return as_content([text_of(part, f"{param}[{index}]", images) for index, part in enumerate(content)])
+
+
+def as_content(texts: Sequence[str]) -> Content:
+    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+
+
+def function_tool(name: str, description: str | None, parameters: object, strict: bool | None) -> dict[str, Any]:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def tool_call(call_id: str | None, name: str, arguments: object) -> dict[str, Any]:
+    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Turns:
+    """For the APIs that send an assistant's turn in pieces: its reasoning, its text and each of its calls."""
+
+    def __init__(self, earlier: Sequence[dict[str, Any]] = ()) -> None:
+        self._messages = list(earlier)
+        self._thoughts: list[str] = []
+        self._texts: list[str] = []
+        self._calls: list[dict[str, Any]] = []
+
+    def say(self, role: str, content: Content) -> None:
+        """A whole message from anyone but the assistant."""
+        self.end_turn()
+        self._messages.append({"role": role, "content": content})
+
+    def result(self, call_id: str, content: Content) -> None:
+        self.say("tool", content)
+        self._messages[-1]["tool_call_id"] = call_id
+
+    def think(self, text: str) -> None:
+        self._thoughts.append(text)
+
+    def answer(self, text: str) -> None:
+        self._texts.append(text)
+
+    def call(self, call_id: str, name: str, arguments: object) -> None:
+        self._calls.append(tool_call(call_id, name, arguments))
+
+    def end_turn(self) -> None:
+        if not (self._thoughts or self._texts or self._calls):
+            return
+        message: dict[str, Any] = {"role": "assistant", "content": as_content(self._texts) if self._texts else None}
+        if any(self._thoughts):
+            message["reasoning_content"] = "\n\n".join(self._thoughts)
+        if self._calls:
+            message["tool_calls"] = self._calls
+        self._messages.append(message)
+        self._thoughts, self._texts, self._calls = [], [], []
+
+    def messages(self) -> list[dict[str, Any]]:
+        self.end_turn()
+        return self._messages

@@ -1,0 +1,1 @@
+"""Tokens back into text, one token at a time."""
