@@ -30,7 +30,7 @@ class Dispatcher:
 
     @property
     def max_model_len(self) -> int | None:
-        return self._roster.max_model_len
+        return self._roster.view.max_model_len
 
     async def start(self, job: Job) -> Run:
         """Returns once the job is admitted, so that a refusal can still be an HTTP error."""
@@ -48,7 +48,9 @@ class Dispatcher:
             chat=msgspec.json.encode(job.chat) if job.chat and random.random() < self._settings.rerender_share else b"",
         )
         self._turn += 1
-        itinerary = Itinerary(self._roster, start.root, job.prompt, self._turn, self._settings.disaggregate == "auto")
+        itinerary = Itinerary(
+            self._roster.view, start.root, job.prompt, self._turn, self._settings.disaggregate == "auto"
+        )
         run = FleetRun(start, itinerary)
         try:
             await run.admitted()

@@ -1,12 +1,11 @@
 """Where one job goes: applies placement to the fleet as it is now, a phase at a time. No I/O."""
 
 from array import array
-from typing import Literal
+from typing import Generic, Literal
 
 from msgspec import Struct
 
-from baton_router.fleet.link import Link
-from baton_router.fleet.roster import Cohort, Roster
+from baton_router.fleet.view import Cohort, M, View
 from baton_router.placement import Group, Placement, Prompt, place
 from baton_shared.block_keys import Chain
 
@@ -17,45 +16,45 @@ AUTO_TOKENS = 256
 Mode = Literal["split", "auto", "alone"]
 
 
-class Route(Struct, frozen=True):
+class Route(Struct, Generic[M], frozen=True):
     mode: Mode
-    cohort: Cohort
-    generation: Placement[Link]
+    cohort: Cohort[M]
+    generation: Placement[M]
 
 
-class Itinerary:
-    def __init__(self, roster: Roster, root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool) -> None:
+class Itinerary(Generic[M]):
+    def __init__(self, view: View[M], root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool) -> None:
         self.weights: str | None = None  # set once an answer has begun, since it has to stay on them
-        self.avoided: set[Link] = set()
-        self._roster = roster
+        self.avoided: set[M] = set()
+        self._view = view
         self._root = root
         self._prompt = prompt
         self._turn = turn
         self._may_skip_context = may_skip_context
         self._hints: dict[int, list[bytes]] = {}  # by block size
 
-    def route(self) -> Route | None:
+    def route(self) -> Route[M] | None:
         """The generation worker, and whether it does both phases. None if no worker is left to try."""
-        cohorts = [cohort for cohort in self._roster.cohorts if self.weights in (None, cohort.format.weights)]
+        cohorts = [cohort for cohort in self._view.cohorts if self.weights in (None, cohort.format.weights)]
         cohorts = [cohort for cohort in cohorts if cohort.generation] or cohorts
         routes = [route for cohort in cohorts if (route := self._route_in(cohort))]
         # Cohorts take turns when they tie.
         return min(routes[:: 1 if self._turn % 2 else -1], key=lambda route: route.generation.seconds, default=None)
 
-    def context(self, route: Route) -> Placement[Link] | None:
+    def context(self, route: Route[M]) -> Placement[M] | None:
         """Asked only once the generation worker has admitted the job, so that it sees the latest load."""
-        cohort = next((cohort for cohort in self._roster.cohorts if cohort.format == route.cohort.format), None)
+        cohort = next((cohort for cohort in self._view.cohorts if cohort.format == route.cohort.format), None)
         if cohort and (group := self._allowed(cohort.context)):
             return place(self._match(cohort), group, cohort.everyone, self._turn, computes=True, generates=False)
         return None
 
-    def expect(self, route: Route, placement: Placement[Link]) -> None:
+    def expect(self, route: Route[M], placement: Placement[M]) -> None:
         """Note that a worker is about to have the prompt. Of what it fetches, the source remains the better source."""
         hints = self._hints[route.cohort.format.block_size]
         first = (len(self._prompt) - placement.num_to_compute) // route.cohort.format.block_size
-        self._roster.affinity.expect(placement.worker.slot, hints[min(first, len(hints) - 1) :])
+        self._view.affinity.expect(placement.worker.slot, hints[min(first, len(hints) - 1) :])
 
-    def _route_in(self, cohort: Cohort) -> Route | None:
+    def _route_in(self, cohort: Cohort[M]) -> Route[M] | None:
         group = self._allowed(cohort.generation or cohort.context)
         if not group:
             return None
@@ -66,11 +65,11 @@ class Itinerary:
                 return Route("auto" if can_split else "alone", cohort, both)
         return Route("split", cohort, place(prompt, group, cohort.everyone, self._turn, computes=False, generates=True))
 
-    def _allowed(self, group: Group[Link]) -> Group[Link]:
-        return Group(link for link in group.workers if link not in self.avoided) if self.avoided else group
+    def _allowed(self, group: Group[M]) -> Group[M]:
+        return Group(worker for worker in group.workers if worker not in self.avoided) if self.avoided else group
 
-    def _match(self, cohort: Cohort) -> Prompt:
+    def _match(self, cohort: Cohort[M]) -> Prompt:
         size = cohort.format.block_size
         if size not in self._hints:
             self._hints[size] = Chain(self._root, self._prompt, size).hints()
-        return Prompt(len(self._prompt), size, self._roster.affinity.match(self._hints[size]))
+        return Prompt(len(self._prompt), size, self._view.affinity.match(self._hints[size]))

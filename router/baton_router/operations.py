@@ -39,7 +39,7 @@ class Operations:
         return _json({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if self.is_draining or not self._roster.cohorts:
+        if self.is_draining or not self._roster.view.cohorts:
             raise RequestError("The router is draining." if self.is_draining else "No worker is ready.", status=503)
         return _json({"status": "ready"})
 

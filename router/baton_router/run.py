@@ -44,7 +44,7 @@ class _Visit(Leg):
 
 
 class FleetRun:
-    def __init__(self, start: Start, itinerary: Itinerary) -> None:
+    def __init__(self, start: Start, itinerary: Itinerary[Link]) -> None:
         self.context_worker = self.generation_worker = ""
         self.num_cached_tokens = self._num_prompt_tokens = len(start.prompt) // TOKEN_BYTES
         self.prompt_scores: list[Logprobs] = []
@@ -145,7 +145,7 @@ class FleetRun:
                 self._leave_all()
         raise error
 
-    async def _find_route(self) -> Route | None:
+    async def _find_route(self) -> Route[Link] | None:
         num_tries, seconds = _WAIT_FOR_WORKER
         for _ in range(num_tries):
             if (route := self._itinerary.route()) or not self._is_admitted:
@@ -153,7 +153,7 @@ class FleetRun:
             await asyncio.sleep(seconds)
         return None
 
-    async def _attempt(self, route: Route) -> None:
+    async def _attempt(self, route: Route[Link]) -> None:
         if not self.open_choices:
             return
         generation = self._visit(route, route.generation, "generation" if route.mode == "split" else "both")
@@ -164,7 +164,7 @@ class FleetRun:
             self._admit(route, generation, generation)
         await self._until(lambda: False, generation)
 
-    async def _hand_off(self, route: Route, generation: _Visit) -> None:
+    async def _hand_off(self, route: Route[Link], generation: _Visit) -> None:
         placement = self._itinerary.context(route)
         if placement is None:
             status = 429 if self._itinerary.avoided else 503
@@ -191,7 +191,7 @@ class FleetRun:
             self._visits.remove(context)
             context.link.end(context, cancel=True)
 
-    def _visit(self, route: Route, placement: Placement[Link], phase: Phase) -> _Visit:
+    def _visit(self, route: Route[Link], placement: Placement[Link], phase: Phase) -> _Visit:
         link, is_first_phase = placement.worker, phase != "generation"
         self._num_visits += 1
         visit = _Visit(self, link, f"{self._start.request_id}.{self._num_visits}", placement.num_to_compute)
@@ -213,7 +213,7 @@ class FleetRun:
     def _outputs_so_far(self) -> dict[int, list[int]]:
         return {choice: tokens.copy() for choice, tokens in self.open_choices.items()}
 
-    def _admit(self, route: Route, context: _Visit, generation: _Visit) -> None:
+    def _admit(self, route: Route[Link], context: _Visit, generation: _Visit) -> None:
         self.context_worker, self.generation_worker = context.link.name, generation.link.name
         self._is_admitted = True
         self._itinerary.avoided.clear()

@@ -66,14 +66,14 @@ class Discovery:
         if version == change.version - 1:
             self._versions[change.boot_id] = change.version
             slot = self._roster.links[change.boot_id].slot
-            self._roster.affinity.update(slot, split_hints(change.stored), split_hints(change.evicted))
+            self._roster.view.affinity.update(slot, split_hints(change.stored), split_hints(change.evicted))
         elif (version is None or version < change.version) and change.boot_id not in self._strangers:
             await self._mirror(change.boot_id)
 
     async def _mirror(self, boot_id: bytes) -> None:
         if boot_id in self._roster.links or await self._meet(boot_id):
             self._versions[boot_id], hints = await self._table.snapshot(boot_id)
-            self._roster.affinity.replace(self._roster.links[boot_id].slot, hints)
+            self._roster.view.affinity.replace(self._roster.links[boot_id].slot, hints)
 
     async def _meet(self, boot_id: bytes) -> bool:
         try:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
+from baton_router.fleet.view import Member
 from baton_shared.errors import RequestError
 from baton_shared.messages import (
     MAX_MESSAGE_BYTES,
@@ -23,7 +24,6 @@ from baton_shared.messages import (
     Serving,
     Source,
     Start,
-    Status,
 )
 from baton_shared.signing import Keyring, Replies, SignatureError, seal_envelope, seal_question
 from baton_shared.table import Registration
@@ -55,22 +55,11 @@ class Leg:
         pass
 
 
-class Link:
+class Link(Member):
     def __init__(self, registration: Registration, slot: int, keyring: Keyring, on_change: Callable[[], None]) -> None:
-        self.name = registration.name
-        self.role = registration.role
+        super().__init__(registration.name, registration.role, slot)
         self.source = Source(registration.url, registration.boot_id)
-        self.slot = slot
-        self.status: Status | None = None  # None while the worker is out of reach
-        self.serving: Serving | None = None
         self.is_replaced = False  # another boot answers at its address
-
-        # The load as placement sees it: the worker's last word, and what has been sent since.
-        self.queued_tokens = 0
-        self.num_sequences = 0
-        self.compute_rate: float | None = None
-        self.fetch_rate: float | None = None
-
         self._keyring = keyring
         self._on_change = on_change
         self._legs: dict[str, Leg] = {}
@@ -82,8 +71,7 @@ class Link:
     def begin(self, leg: Leg, command: Start | Reset) -> None:
         self._legs[leg.request_id] = leg
         self._unaccepted.add(leg)
-        self.queued_tokens += leg.num_tokens
-        self.num_sequences += leg.num_sequences
+        self.add_load(leg.num_tokens, leg.num_sequences)
         self.send(command)
 
     def end(self, leg: Leg, *, cancel: bool) -> None:
@@ -156,14 +144,11 @@ class Link:
             if leg := legs.get(output.request_id):
                 leg.on_output(output)
 
-        status, previous = frame.status, self.status
-        self.status = status
-        self.queued_tokens, self.num_sequences = status.queued_tokens, status.running + status.waiting
+        previous = self.status
+        self.hear(frame.status)
         for leg in self._unaccepted:
-            self.queued_tokens += leg.num_tokens
-            self.num_sequences += leg.num_sequences
-        self.compute_rate, self.fetch_rate = status.compute_rate, status.fetch_rate
-        if previous is None or previous.state != status.state:
+            self.add_load(leg.num_tokens, leg.num_sequences)
+        if previous is None or previous.state != frame.status.state:
             self._on_change()
 
     def _notify(self, leg: Leg, notice: Accepted | Failed | Reuse) -> None:
