@@ -9,6 +9,11 @@ from torch import Tensor, nn
 
 from baton_shared.errors import StartupError
 from baton_worker.cache.capacity import host_memory
+from baton_worker.kernels.cpu import attention as cpu_attention
+from baton_worker.kernels.cpu import sampling as cpu_sampling
+from baton_worker.kernels.cpu.linear import PackedLinear
+from baton_worker.kernels.cpu.program import DTYPES
+from baton_worker.kernels.cpu.target import has_bfloat16
 from baton_worker.kernels.paged import PagedAttention
 from baton_worker.kernels.reference import sampling
 from baton_worker.kernels.reference.attention import ReferenceAttention
@@ -39,14 +44,19 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cpu":
-        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+        return torch.bfloat16 if has_bfloat16() else torch.float32
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float32
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterable[int]) -> Kernels:
-    return Kernels(ReferenceAttention, sampling.pick)
+    if device.type != "cpu":
+        return Kernels(ReferenceAttention, sampling.pick)
+    cpu_sampling.load()
+    fits = all(cpu_attention.supports(dtype, head_size) for head_size in head_sizes)
+    attention = cpu_attention.CpuAttention if fits else ReferenceAttention
+    return Kernels(attention, cpu_sampling.pick, PackedLinear if dtype in DTYPES else None)
 
 
 def memory(device: torch.device) -> tuple[int, int]:

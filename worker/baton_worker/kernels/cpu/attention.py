@@ -1,0 +1,104 @@
+"""Paged attention that reads pages in place."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton_worker.kernels.cpu import ops
+from baton_worker.kernels.cpu.ops import LANES, MAX_HEAD_SIZE
+from baton_worker.kernels.cpu.program import DTYPES, Cell, Program, bundle_for, operand_dtype
+from baton_worker.kernels.cpu.tiling import tile_batch
+from baton_worker.kernels.paged import Spans
+
+_TASKS_PER_THREAD = 3
+
+
+def supports(dtype: torch.dtype, head_size: int) -> bool:
+    return dtype in DTYPES and head_size % LANES == 0 and head_size <= MAX_HEAD_SIZE
+
+
+def plan_batch(spans: Spans, pages: Tensor, wanted: NDArray[np.intp] | None = None) -> ops.Batch:
+    _, _, num_kv_heads, block_size, head_size = pages.shape
+    if not supports(pages.dtype, head_size) or block_size % LANES:
+        raise ValueError(f"The CPU attention kernel cannot read {pages.dtype} pages of {block_size} by {head_size}.")
+    min_tiles = -(-torch.get_num_threads() * _TASKS_PER_THREAD // num_kv_heads)
+    return tile_batch(spans, block_size, min_tiles, wanted)
+
+
+def with_partials(batch: ops.Batch, num_heads: int, head_size: int) -> ops.Batch:
+    return batch._replace(partials=torch.empty(batch.num_entries, num_heads, head_size + LANES, dtype=torch.float32))
+
+
+def write_op(batch: Cell, pages: Tensor, key: Tensor, value: Tensor) -> ops.Write:
+    """`key` and `value` are float32 rows with one stride, each holding its heads side by side."""
+    _, _, num_kv_heads, block_size, head_size = pages.shape
+    return ops.Write(batch, pages, pages.stride(0), num_kv_heads, block_size, head_size, key, value, key.stride(0))
+
+
+def attend_ops(
+    batch: Cell, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None, result: Tensor
+) -> list[ops.Op]:
+    """`query` is float32 `[num_tokens, num_heads * head_size]`, and `result` holds operands of that shape."""
+    _, _, num_kv_heads, block_size, head_size = pages.shape
+    group_size = query.shape[1] // (num_kv_heads * head_size)
+    layout = (pages, pages.stride(0), num_kv_heads, block_size, head_size)
+    return [
+        ops.Attend(batch, *layout, group_size, query, query.stride(0), scale, softcap or 0.0),
+        ops.Merge(batch, num_kv_heads, head_size, group_size, scale, sinks, result, result.stride(0)),
+    ]
+
+
+class CpuAttention:
+    """A `PagedAttention`."""
+
+    def __init__(self, batch: ops.Batch) -> None:
+        self._batch = batch
+        self._cell = Cell(batch)
+
+    @classmethod
+    def plan(cls, spans: Spans, pages: Tensor) -> Self:
+        return cls(plan_batch(spans, pages))
+
+    def write(self, pages: Tensor, key: Tensor, value: Tensor) -> None:
+        Program(bundle_for(pages.dtype), [write_op(self._cell, pages, _rows(key), _rows(value))]).run()
+
+    def attend(self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
+        bundle = bundle_for(pages.dtype)
+        _, num_heads, head_size = query.shape
+        if self._batch.partials is None or self._batch.partials.shape[1:] != (num_heads, head_size + LANES):
+            self._batch = with_partials(self._batch, num_heads, head_size)
+            self._cell.set(self._batch)
+        result = torch.empty(query.shape, dtype=operand_dtype(bundle))
+        sinks = None if sinks is None else sinks.float().contiguous()
+        Program(bundle, attend_ops(self._cell, pages, _rows(query), scale, softcap, sinks, result)).run()
+        return result.to(query.dtype)
+
+    @staticmethod
+    def to_plain(page: Tensor) -> Tensor:
+        block_size, head_size = page.shape[2:]
+        keys = _from_strips(page[0], head_size, block_size).transpose(1, 2)
+        return torch.stack([keys, _from_strips(page[1], block_size, head_size)])
+
+    @staticmethod
+    def from_plain(page: Tensor) -> Tensor:
+        return torch.stack([_to_strips(page[0].transpose(1, 2)), _to_strips(page[1])]).view(page.shape)
+
+
+def _rows(heads: Tensor) -> Tensor:
+    return heads.float().contiguous().view(len(heads), -1)
+
+
+def _to_strips(matrices: Tensor) -> Tensor:
+    """From `[count, depth, columns]`."""
+    count, _, columns = matrices.shape
+    per_word = 4 // matrices.element_size()
+    return matrices.reshape(count, -1, per_word, columns // LANES, LANES).permute(0, 3, 1, 4, 2).flatten(1)
+
+
+def _from_strips(strips: Tensor, depth: int, columns: int) -> Tensor:
+    per_word = 4 // strips.element_size()
+    shaped = strips.reshape(-1, columns // LANES, depth // per_word, LANES, per_word)
+    return shaped.permute(0, 2, 4, 1, 3).reshape(-1, depth, columns)

@@ -1,0 +1,55 @@
+"""Machine code for a bundle: compiled once in a child process, kept on disk, and loaded without numba."""
+
+import functools
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+from llvmlite import binding as llvm
+
+from baton_shared.errors import StartupError
+from baton_worker.kernels.cpu.disk import cached_file
+from baton_worker.kernels.cpu.target import Bundle
+
+logger = logging.getLogger(__name__)
+
+
+def entry_point(bundle: Bundle) -> int:
+    """The address of the C function `run(first_thread, stop_thread, program)`."""
+    address: int = _engine(bundle).get_function_address("run")
+    return address
+
+
+def compile_bundle(bundle: Bundle, path: Path) -> None:
+    """Write an object file, or assembly if the name ends in `.s`."""
+    logger.info("Compiling the %s kernels for this processor. Later starts reuse them.", bundle.kernels)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-P", "-m", f"{__package__}.source", msgspec.json.encode(bundle).decode(), str(path)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if result.returncode:
+        logger.error("%s", result.stderr)
+        raise StartupError(f"The CPU kernels did not compile for {bundle.target.cpu}; the compiler's output is above.")
+
+
+@functools.cache
+def _engine(bundle: Bundle) -> llvm.ExecutionEngine:
+    """The engine owns the code, so it lives as long as the process."""
+    folder = Path(__file__).parent
+    digest = hashlib.sha256(msgspec.json.encode([bundle, version("numba"), version("llvmlite")]))
+    for source in [folder / "ops.py", folder / "target.py", *sorted(folder.glob("source/*.py"))]:
+        digest.update(source.read_bytes())
+    path = cached_file(f"kernels/{digest.hexdigest()[:32]}.o", functools.partial(compile_bundle, bundle))
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(bundle.target.triple).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(str(path))
+    engine.finalize_object()
+    return engine

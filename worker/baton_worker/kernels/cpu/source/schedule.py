@@ -1,0 +1,83 @@
+"""How threads go through a program.
+
+Every thread claims tasks of the current op until none is left, then waits until all are done. It waits for tasks and
+never for threads, so one that the system has set aside holds up the others only if it has a task in hand.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from baton_worker.kernels.cpu import ops
+from baton_worker.kernels.cpu.ops import CLAIMED, DONE, FIELDS, KIND, ROW_WORDS
+from baton_worker.kernels.cpu.source import attention, projection, rowwise, sampling
+from baton_worker.kernels.cpu.source.language import (
+    BUNDLE,
+    Pointer,
+    function,
+    increment,
+    observe,
+    pause,
+    reader,
+    yield_core,
+)
+
+_SPINS_BEFORE_YIELD = 200
+
+Runner = Callable[[Pointer, int], None]
+
+
+@function
+def _wait(counter: Pointer, goal: int) -> None:
+    spins = 0
+    while observe(counter) < goal:
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELD:
+            pause()
+        else:
+            yield_core()
+
+
+@function
+def _run_nothing(row: Pointer, num_threads: int) -> None:
+    pass
+
+
+def _also_running(kind: Any, count: Callable[..., int], work: Callable[..., None], others: Runner) -> Runner:
+    number, read = ops.KINDS.index(kind), reader(kind)
+
+    @function
+    def run_op(row: Pointer, num_threads: int) -> None:
+        if row[KIND] != number:
+            others(row, num_threads)
+            return
+        op = read(row + FIELDS)
+        num_tasks = count(op, num_threads)
+        task = increment(row + CLAIMED)
+        while task < num_tasks:
+            work(op, task, num_tasks, num_threads)
+            increment(row + DONE)
+            task = increment(row + CLAIMED)
+        _wait(row + DONE, num_tasks)
+
+    return run_op
+
+
+_SAMPLING: list[Any] = [(ops.Pick, sampling.count_pick, sampling.pick)]
+_MODEL: list[Any] = [
+    (ops.Normalize, rowwise.count_rowwise, rowwise.normalize),
+    (ops.Rotate, rowwise.count_rowwise, rowwise.rotate),
+    (ops.Write, attention.count_write, attention.write),
+    (ops.Merge, attention.count_merge, attention.merge),
+    (ops.Attend, attention.count_attend, attention.attend),
+    (ops.Project, projection.count_project, projection.project),
+]
+_run_op: Runner = _run_nothing
+for _kind, _count, _work in _SAMPLING if BUNDLE.kernels == "sampling" else _MODEL:
+    _run_op = _also_running(_kind, _count, _work, _run_op)
+
+
+@function
+def run(program: Pointer) -> None:
+    num_ops, num_threads = program[0], program[1]
+    for index in range(1, num_ops + 1):
+        _run_op(program + index * ROW_WORDS, num_threads)
