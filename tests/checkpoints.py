@@ -44,7 +44,7 @@ def _layers(*layer_types):
 
 
 _WINDOWED = DENSE | {"sliding_window": WINDOW} | _layers(_SLIDING, _SLIDING, _FULL)
-_GEMMA = _WINDOWED | {"query_pre_attn_scalar": 16}
+_GEMMA = _WINDOWED | {"query_pre_attn_scalar": 4}
 _DELTA = DENSE | _layers(_LINEAR, _FULL, _LINEAR)
 _DELTA |= {
     "linear_key_head_dim": 16,
@@ -69,15 +69,15 @@ def _multimodal(text, vision):
     return {"text_config": text, "vision_config": vision, "tie_word_embeddings": False}
 
 
-_CONFIGS = {
+CONFIGS = {
     "llama": DENSE,
     "qwen2": DENSE,
     "qwen3": DENSE | {"head_dim": 32},
     "qwen3_moe": DENSE | EXPERTS,
     "phi3": DENSE,
-    "gpt2": COMMON | {"tie_word_embeddings": True},
+    "gpt2": COMMON,
     "mistral": DENSE | {"sliding_window": WINDOW},
-    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 10.0},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 10.0, "final_logit_softcapping": 10.0},
     "gemma3_text": _GEMMA,
     "gpt_oss": _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2": DENSE | _layers("conv", _FULL, "conv") | {"block_auto_adjust_ff_dim": False},
@@ -101,37 +101,37 @@ _CONFIGS = {
         DENSE | {"model_type": "mistral", "sliding_window": None}, _VISION | {"model_type": "pixtral", "head_dim": 16}
     ),
 }
-ARCHITECTURES = tuple(_CONFIGS)
+ARCHITECTURES = tuple(CONFIGS)
 
 
 def build(architecture, folder, seed=0, **changes):
     """Write a checkpoint into `folder`. `changes` are to its config, or are all of it for an unlisted architecture."""
     folder = Path(folder)
     config = transformers.AutoConfig.for_model(
-        architecture, **json.loads(json.dumps(_CONFIGS.get(architecture, {}) | changes))
+        architecture, **json.loads(json.dumps(CONFIGS.get(architecture, {}) | changes))
     )
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
-        model = _auto_class(config).from_config(config)
-        for name, parameter in model.named_parameters():
-            _randomize(name, parameter, model.get_submodule(".".join(name.split(".")[:-2])))
-    model.generation_config = transformers.GenerationConfig(eos_token_id=END_OF_TEXT_ID, pad_token_id=0)
-    model.save_pretrained(folder)
+        built = _auto_class(config).from_config(config)
+        for name, parameter in built.named_parameters():
+            _randomize(name, parameter, built.get_submodule(".".join(name.split(".")[:-2])))
+    built.generation_config = transformers.GenerationConfig(eos_token_id=END_OF_TEXT_ID, pad_token_id=0)
+    built.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
-    _model.cache_clear()
+    model.cache_clear()
     return folder
 
 
 def logits(folder, token_ids):
     """transformers' own float32 logits, `[len(token_ids), vocab_size]`."""
     with torch.no_grad():
-        return _model(Path(folder))(input_ids=torch.tensor([list(token_ids)]), use_cache=False).logits[0]
+        return model(Path(folder))(input_ids=torch.tensor([list(token_ids)]), use_cache=False).logits[0]
 
 
 def greedy(folder, prompt_ids, num_tokens):
     """transformers' own float32 greedy output, which goes on past end-of-text."""
     prompt = torch.tensor([list(prompt_ids)])
-    output = _model(Path(folder)).generate(
+    output = model(Path(folder)).generate(
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=num_tokens, do_sample=False, eos_token_id=None
     )
     return output[0, prompt.shape[1] :].tolist()
@@ -143,7 +143,8 @@ def _auto_class(config):
 
 
 @functools.lru_cache(maxsize=32)
-def _model(folder):
+def model(folder):
+    """As transformers loads it, with its towers if it has any."""
     auto_class = _auto_class(transformers.AutoConfig.from_pretrained(folder))
     return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 

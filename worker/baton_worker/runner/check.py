@@ -1,7 +1,8 @@
 """The start-up check: a forward path must give the logits of the model's own forward pass.
 
 A few sequences run together, in pieces of unequal length and then a token at a time, in a pool full of NaN. One of
-them crosses a block boundary and is embedded at the model's last positions.
+them crosses a block boundary and is embedded at the model's last positions. Ahead of them goes a token that resumes
+from that NaN, so that even the faintest leak between sequences shows, in any dtype.
 """
 
 import numpy as np
@@ -20,7 +21,7 @@ from baton_worker.step import Span
 # Where each short sequence is cut. The long one is cut at the same distances from its end as the first of them.
 _CUTS = ((0, 2, 7, 8, 9), (0, 1, 7, 8, 9), (0, 6, 7, 8, 9), (0, 2, 7, 8, 9))
 _SHORT = 9
-# Of a row's error relative to its spread. Rounding stays several times below this; a wrong path is near 1.
+# Of a row's error relative to its spread. Rounding stays several times below this; a wrong path is far above.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
@@ -51,9 +52,13 @@ class StartupCheck:
         self.vocab_size: int = logits.shape[-1]
 
     def verify(self, forward: Forward, kernel: type[PagedAttention]) -> None:
-        errors = self._errors(forward, kernel).nan_to_num(torch.inf)
+        errors = self._errors(forward, kernel).nan_to_num(torch.inf, torch.inf)
         # Medians, because rounding may send a lone token to another expert. A fault spoils a sequence or a position.
         worst = float(torch.cat([errors.median(dim=0).values, errors.median(dim=1).values]).max())
+        if worst == torch.inf:
+            raise UnservableError(
+                self._model_type, "in a packed batch its sequences leak into each other, or it gives NaN"
+            )
         if worst > _TOLERANCES[self._layout.dtype]:
             raise UnservableError(
                 self._model_type, f"in a packed batch its logits differ from its own forward pass's by {worst:.1%}"
@@ -62,17 +67,21 @@ class StartupCheck:
     def _errors(self, forward: Forward, kernel: type[PagedAttention]) -> Tensor:
         """`[num_sequences, _SHORT]`, for the last tokens of each sequence."""
         widths = [kind.num_pages for kind in self._layout.kinds]
-        pages = np.arange(2 * len(self._cuts) * sum(widths), dtype=np.int32)[::-1].reshape(len(self._cuts), 2, -1)
-        store = BlockStore(self._layout, pages.size, self._device, kernel)
+        pages = np.arange(2 * (len(self._cuts) + 1) * sum(widths), dtype=np.int32)
+        *tables, spoiled_tables = (
+            np.split(blocks, np.cumsum(widths)[:-1], axis=1) for blocks in pages[::-1].reshape(-1, 2, sum(widths))
+        )
+        store = BlockStore(self._layout, len(pages), self._device, kernel)
         store.pool.fill_(0xFF)
 
         pieces: list[list[Tensor]] = [[] for _ in self._cuts]
         for step in range(len(_CUTS[0]) - 1):
-            spans, positions, wanted, counts = [], [], [], []
+            spans, positions = [Span([0], 1, spoiled_tables)], [self._positions[0][1:2]]
+            wanted: list[int] = []
+            counts = []
             for sequence, cuts in enumerate(self._cuts):
                 start, end = cuts[step : step + 2]
-                tables = np.split(pages[sequence], np.cumsum(widths)[:-1], axis=1)
-                spans.append(Span(self._token_ids[sequence][start:end], start, tables))
+                spans.append(Span(self._token_ids[sequence][start:end], start, tables[sequence]))
                 positions.append(self._positions[sequence][start:end])
                 counts.append(end - max(start, cuts[-1] - _SHORT))
                 num_rows = sum(map(len, positions))

@@ -1,7 +1,8 @@
 """The block store: one pool of pages on the device, and blocks into and out of it as bytes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -21,7 +22,13 @@ class BlockStore:
         self.kernel = kernel
         # Never cleared, so a host gives it memory only as pages are first written.
         self.pool = torch.empty((num_pages, layout.page_bytes), dtype=torch.uint8, device=device)
-        self.layer_pages = [self._view(place) for place in layout.attention]
+        self.layer_pages = [self._view(place, 1)[:, 0] for place in layout.attention]
+        # Neighbouring layers of one shape are converted as one, so that a block costs a few operations.
+        self._runs: list[list[tuple[int, Tensor]]] = [[] for _ in layout.kinds]
+        places = sorted((place for place in layout.attention if place.writes), key=lambda place: place.kind)
+        for (kind, column, _), run in groupby(places, lambda place: (place.kind, place.column, place.shape)):
+            first, *others = run
+            self._runs[kind].append((column, self._view(first, 1 + len(others))))
 
     def copy_pages(self, copies: Iterable[tuple[int, int]]) -> None:
         for source, target in copies:
@@ -30,14 +37,15 @@ class BlockStore:
     def block_bytes(self, kind: int) -> int:
         if not self.layout.kinds[kind].divisible:
             return self.layout.state_bytes
-        return sum(layer[0].nbytes for _, layer in self._layers(kind))
+        return sum(run[0].nbytes for _, run in self._runs[kind])
 
     def read_block(self, kind: int, pages: Pages, num_tokens: int) -> bytes:
         if not self.layout.kinds[kind].divisible:
             return _to_bytes(self.read_states(self._one_row(pages), 0, self.layout.state_bytes))
-        block = self.pool.new_zeros(self.block_bytes(kind))
-        for page, plain in self._pair_up(kind, pages, block):
-            plain[:, :, :num_tokens] = self.kernel.to_plain(page)[:, :, :num_tokens]
+        block = self.pool.new_empty(self.block_bytes(kind))
+        for stored, plain in self._pair_up(kind, pages, block):
+            _convert(self.kernel.to_plain, stored, plain)
+            plain[..., num_tokens:, :] = 0
         return _to_bytes(block)
 
     def write_block(self, kind: int, pages: Pages, data: bytes | memoryview) -> None:
@@ -47,8 +55,8 @@ class BlockStore:
         if not self.layout.kinds[kind].divisible:
             self.write_states(self._one_row(pages), 0, block[None])
             return
-        for page, plain in self._pair_up(kind, pages, block):
-            page.copy_(self.kernel.from_plain(plain))
+        for stored, plain in self._pair_up(kind, pages, block):
+            _convert(self.kernel.from_plain, plain, stored)
 
     def read_states(self, blocks: Tensor, offset: int, num_bytes: int) -> Tensor:
         """A copy of some bytes of recurrent blocks: `[num_blocks, num_pages]` in, `[num_blocks, num_bytes]` out."""
@@ -66,25 +74,25 @@ class BlockStore:
         for column in range(offset // page_bytes, -(-end // page_bytes)):
             yield column, self.pool[:, max(0, offset - column * page_bytes) : end - column * page_bytes]
 
-    def _view(self, place: KVPlace) -> Tensor:
-        end = place.offset + math.prod(place.shape) * self.layout.dtype.itemsize
-        return self.pool[:, place.offset : end].view(self.layout.dtype).unflatten(1, place.shape)
-
-    def _layers(self, kind: int) -> Iterator[tuple[KVPlace, Tensor]]:
-        for place, layer in zip(self.layout.attention, self.layer_pages, strict=True):
-            if place.kind == kind and place.writes:
-                yield place, layer
+    def _view(self, first: KVPlace, num_layers: int) -> Tensor:
+        """`[num_pages, num_layers, *first.shape]`."""
+        end = first.offset + num_layers * math.prod(first.shape) * self.layout.dtype.itemsize
+        return self.pool[:, first.offset : end].view(self.layout.dtype).unflatten(1, (num_layers, *first.shape))
 
     def _pair_up(self, kind: int, pages: Pages, block: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's page in the pool, and its part of `block`."""
-        rest = block.view(self.layout.dtype)
-        for place, layer in self._layers(kind):
-            size = math.prod(place.shape)
-            yield layer[pages[place.column]], rest[:size].view(place.shape)
-            rest = rest[size:]
+        """Each run of layers in the pool, and its part of `block`."""
+        stored = [run[pages[column]] for column, run in self._runs[kind]]
+        parts = block.view(self.layout.dtype).split([layers.numel() for layers in stored])
+        return ((layers, part.view_as(layers)) for layers, part in zip(stored, parts, strict=True))
 
     def _one_row(self, pages: Pages) -> Tensor:
         return torch.tensor([pages], device=self.pool.device)
+
+
+def _convert(reorder: Callable[[Tensor], Tensor], source: Tensor, target: Tensor) -> None:
+    """A kernel orders each head by itself, so several layers pass for one layer with all their heads."""
+    as_heads = target.transpose(0, 1)
+    as_heads.copy_(reorder(source.transpose(0, 1).flatten(1, 2)).view(as_heads.shape))
 
 
 def _to_bytes(block: Tensor) -> bytes:

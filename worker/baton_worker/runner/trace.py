@@ -111,7 +111,7 @@ class _Tracer:
         raise self.refusal("its attention is neither causal nor a sliding window")
 
     def _check_resumes(self, mixer: nn.Module, layer: RecurrentLayer, hidden_states: Tensor) -> None:
-        """A state of NaN must show in the output. Unlike a tolerance, this finds a state that is ignored in any dtype."""
+        """A state of NaN must show in the output. Unlike a tolerance, this finds an ignored state in any dtype."""
         for poisoned in layer.states:
             states = [
                 hidden_states.new_full((1, *state.shape), torch.nan if state is poisoned else 0, dtype=state.dtype)
