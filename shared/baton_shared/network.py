@@ -76,8 +76,9 @@ async def run_until_stopped(
 
     tasks = [asyncio.create_task(duty) for duty in (*duties, drain_when_told(), interrupted.wait())]
     done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    await asyncio.gather(*pending, return_exceptions=True)
+    while pending:  # Python 3.11's `wait_for`, which redis uses, can swallow a cancellation
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=1)
     for task in done:
         task.result()
