@@ -7,11 +7,20 @@ from typing import Any
 from msgspec import Struct
 
 from baton_deploy.flags import Flag, flags_of, make_settings
-from baton_deploy.settings import UpSettings
+from baton_deploy.settings import RenderSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_shared.signing import Keyring
 from baton_worker.settings import WorkerSettings
+
+_SHAPE_PROMPTS = {
+    "model",
+    "revision",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "allow_unused_chat_template_kwargs",
+    "images",
+}
 
 
 class Command(Struct, frozen=True):
@@ -45,6 +54,13 @@ def worker(values: dict[str, Any]) -> None:
     serve(settings, keyring)
 
 
+def render(values: dict[str, Any]) -> None:
+    """Show the prompt that a Chat Completions request becomes, and whether the next turn could reuse its cache."""
+    from baton_deploy.render import run
+
+    run(make_settings(RenderSettings, values), make_settings(RouterSettings, values))
+
+
 def _require_worker_extra(settings: WorkerSettings) -> None:
     for module in ["psutil", "sortedcontainers", *([] if settings.simulate else ["numba", "torch"])]:
         if not find_spec(module):
@@ -59,4 +75,7 @@ COMMANDS = {
     "up": Command(up, [flag for flag in flags_of(UpSettings, RouterSettings, WorkerSettings) if flag.field != "role"]),
     "router": Command(router, flags_of(RouterSettings)),
     "worker": Command(worker, flags_of(WorkerSettings)),
+    "render": Command(
+        render, [flag for flag in flags_of(RouterSettings) if flag.field in _SHAPE_PROMPTS] + flags_of(RenderSettings)
+    ),
 }

@@ -39,7 +39,7 @@ class Layout(Struct, frozen=True):
 def lay_out(up: UpSettings, values: Mapping[str, Any]) -> Layout:
     """`values` are the settings that were given, for the router and the workers alike."""
     router = dict(values)
-    if "api_key" in values:
+    if "api_key" in values or "api_keys_file" in values:
         # The supervisor watches /admin/fleet, which any key closes to all but the admin key.
         router.setdefault("admin_key", secrets.token_urlsafe())
     worker = {**values, "port": 0, "device_sharers": up.device_sharers or up.context + up.generation}

@@ -6,6 +6,7 @@ import shlex
 import socket
 import ssl
 from collections.abc import Collection
+from http import HTTPStatus
 from typing import Any
 
 from baton_router.settings import RouterSettings
@@ -37,7 +38,10 @@ class RouterClient:
 
     def is_ready(self, worker_names: Collection[str]) -> bool:
         """Whether a request could be served, by every one of these workers."""
-        if self._ask("/ready") is None or (fleet := self._ask("/admin/fleet", self._settings.admin_key)) is None:
+        if self._ask("/ready")[0] != HTTPStatus.OK:
+            return False
+        status, fleet = self._ask("/admin/fleet", self._settings.admin_key)
+        if status != HTTPStatus.OK:
             return False
         ready = {worker["name"] for worker in json.loads(fleet)["workers"] if worker["state"] == "ready"}
         return ready.issuperset(worker_names)
@@ -48,22 +52,23 @@ class RouterClient:
         model, key = next(iter(names), self._settings.model), next(iter(self._settings.api_key), None)
         body: dict[str, Any] = {"model": model, "messages": [{"role": "user", "content": "Where is Paris?"}]}
         route = "chat/completions"
-        if self._ask("/tokenize", key, body) is None:
+        if self._ask("/tokenize", key, body)[0] == HTTPStatus.BAD_REQUEST:
             route, body = "completions", {"model": model, "prompt": "Paris is"}
         headers = ["-H", "Content-Type: application/json"]
         line = shlex.join(["curl", f"{self.url}/v1/{route}", *headers, "-d", json.dumps(body | {"max_tokens": 32})])
-        return line + (' -H "Authorization: Bearer $BATON_API_KEY"' if key else "")
+        needs_key = key or self._settings.api_keys_file
+        return line + (' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else "")
 
-    def _ask(self, path: str, key: str | None = None, body: Any = None) -> bytes | None:
-        """The body of a 200, or None."""
+    def _ask(self, path: str, key: str | None = None, body: Any = None) -> tuple[int | None, bytes]:
+        """The status, or None while the router does not listen, and the body."""
         connection = self._connect()
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         try:
             connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
             response = connection.getresponse()
-            return response.read() if response.status == 200 else None
+            return response.status, response.read()
         except (OSError, http.client.HTTPException):
-            return None
+            return None, b""
         finally:
             connection.close()
 

@@ -5,6 +5,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 
+class RenderSettings(Struct, kw_only=True, frozen=True):
+    request: Annotated[
+        str | None, Meta(description="A file with the request's JSON. By default it is read from standard input.")
+    ] = None
+
+
 class UpSettings(Struct, kw_only=True, frozen=True):
     """Besides these, `baton up` takes its router's and its workers' settings. A field here replaces one of theirs."""
 

@@ -55,6 +55,18 @@ class Call(Struct):
         return work(*args, **kwargs)
 
 
+def chat_of(source: Conversation, settings: RouterSettings) -> Chat:
+    controls = merge_controls(
+        requested=source.requested,
+        injected=source.injected,
+        defaults=settings.default_chat_template_kwargs,
+        template=source.template,
+        has_tools=bool(source.tools),
+        allow_unused=settings.allow_unused_chat_template_kwargs,
+    )
+    return Chat(messages=source.messages, tools=source.tools, controls=controls, now=time.time())
+
+
 class Service:
     def __init__(self, settings: RouterSettings, checkpoint: Checkpoint, renderer: Renderer, fleet: Fleet) -> None:
         self.settings = settings
@@ -88,15 +100,7 @@ class Service:
         """The token ids of each prompt, for serving and counting alike. Safe in any thread."""
         if isinstance(source, Texts):
             return None, [self._encode(prompt, source.add_special_tokens) for prompt in source.prompts]
-        controls = merge_controls(
-            requested=source.requested,
-            injected=source.injected,
-            defaults=self.settings.default_chat_template_kwargs,
-            template=source.template,
-            has_tools=bool(source.tools),
-            allow_unused=self.settings.allow_unused_chat_template_kwargs,
-        )
-        chat = Chat(messages=source.messages, tools=source.tools, controls=controls, now=time.time())
+        chat = chat_of(source, self.settings)
         return chat, [self.renderer.render(chat, f"{tenant}\0{cache_salt or ''}")]
 
     async def start(self, request: Request, call: Call) -> Answer:

@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-def required_distributions(extra=""):
-    """The canonical names of all that installing Baton with this extra brings in."""
+def required_distributions(extra="", leaves=()):
+    """The canonical names of all that installing Baton with this extra brings in, less what `leaves` require."""
     seen, pending = set(), [(PROJECT["name"], ""), (PROJECT["name"], extra)]
     while pending:
         name, extra = wanted = pending.pop()
@@ -27,7 +27,7 @@ def required_distributions(extra=""):
         if name == PROJECT["name"]:
             lines = PROJECT["optional-dependencies"][extra] if extra else PROJECT["dependencies"]
         else:
-            lines = metadata.requires(name) or []
+            lines = [] if name in leaves else metadata.requires(name) or []
         for requirement in map(Requirement, lines):
             if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
                 pending += [(canonicalize_name(requirement.name), each) for each in ("", *requirement.extras)]

@@ -1,0 +1,40 @@
+"""The tables of docs/configuration.md, from the real flags. Run this module to update them."""
+
+import re
+
+from baton_deploy.flags import flags_of
+from baton_deploy.settings import RenderSettings, UpSettings
+from baton_router.settings import RouterSettings
+from baton_shared.settings import MemberSettings
+from baton_worker.settings import WorkerSettings
+from tests.deploy.environments import ROOT
+
+PAGE = ROOT / "docs" / "configuration.md"
+_SHARED = flags_of(MemberSettings)
+_SECTIONS = {
+    "Routers and workers": _SHARED,
+    "`baton router`": [flag for flag in flags_of(RouterSettings) if flag not in _SHARED],
+    "`baton worker`": [flag for flag in flags_of(WorkerSettings) if flag not in _SHARED],
+    "`baton up`": flags_of(UpSettings),
+    "`baton render`": flags_of(RenderSettings),
+}
+
+
+def with_real_tables(page):
+    """Replaces the first table under each section's heading."""
+    for heading, flags in _SECTIONS.items():
+        table = re.compile(rf"(?ms)^## {heading}$.*?^(\|.*?)(?=\n\n|\n\Z)").search(page)
+        rows = ["| Flag | Values | Default | Meaning |", "|---|---|---|---|", *map(_row, flags)]
+        page = page[: table.start(1)] + "\n".join(rows) + page[table.end(1) :]
+    return page
+
+
+def _row(flag):
+    values = re.sub(r"\^.*", r"`\g<0>`", flag.expects) + ("; repeatable" if flag.repeatable else "")
+    default = flag.default_text and f"`{flag.default_text}`"
+    meaning = re.sub(r"--[a-z-]*[a-z]|/[a-z/]+\*|\*", r"`\g<0>`", flag.description)
+    return f"| `{flag.name}` | {values} | {default} | {meaning} |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_real_tables(PAGE.read_text()))

@@ -1,0 +1,42 @@
+from baton_deploy.flags import make_settings
+from baton_deploy.layout import lay_out
+from baton_deploy.settings import UpSettings
+
+
+def layout_of(**values):
+    return lay_out(make_settings(UpSettings, values), {"model": "m", **values})
+
+
+def test_workers_divide_the_device_between_them():
+    workers = layout_of(context=2, generation=1, dtype="float32").workers
+    assert {name: (each.role, each.device_sharers, each.dtype) for name, each in workers.items()} == {
+        "context-1": ("context", 3, "float32"),
+        "context-2": ("context", 3, "float32"),
+        "generation-1": ("generation", 3, "float32"),
+    }
+    assert layout_of(context=0).workers["generation-1"].device_sharers == 1
+    assert layout_of(device_sharers=5).workers["generation-1"].device_sharers == 5
+
+
+def test_the_public_address_is_the_routers_alone():
+    layout = layout_of(host="0.0.0.0", port=9000, tls_cert="public.pem")
+    assert (layout.router.host, layout.router.port, layout.router.tls_cert) == ("0.0.0.0", 9000, "public.pem")
+    assert {(each.host, each.port, each.tls_cert) for each in layout.workers.values()} == {("127.0.0.1", 0, None)}
+
+
+def test_advertised_workers_listen_on_the_host():
+    workers = layout_of(host="0.0.0.0", advertise="box").workers.values()
+    assert {(each.host, each.advertise) for each in workers} == {("0.0.0.0", "box")}
+
+
+def test_fleets_on_one_redis_name_their_workers_apart():
+    first, second = (layout_of(redis="redis://shared").workers for _ in range(2))
+    assert first.keys().isdisjoint(second)
+    assert list(layout_of(name="left", context=0).workers) == ["left-generation-1"]
+
+
+def test_an_admin_key_is_made_only_for_a_router_with_keys():
+    assert layout_of().router.admin_key is None
+    assert len(layout_of(api_key=("k",)).router.admin_key) >= 32
+    assert layout_of(api_keys_file="keys").router.admin_key
+    assert layout_of(api_key=("k",), admin_key="mine").router.admin_key == "mine"
