@@ -15,7 +15,7 @@ def literals(tree: nodes.Template) -> list[str]:
 
 def is_opaque(tree: nodes.Template) -> bool:
     """Whether the template may read more than `variables_read` finds."""
-    return tree.find(_OPAQUE) is not None
+    return any(tree.find(kind) for kind in _OPAQUE)
 
 
 def variables_read(tree: nodes.Template) -> frozenset[str]:

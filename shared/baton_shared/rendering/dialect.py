@@ -21,7 +21,7 @@ class CallStyle(Struct, frozen=True, kw_only=True):
     """How a template wants a past tool call."""
 
     arguments: Literal["object", "string"] = "object"
-    null_content: bool = False  # a turn without text needs None, not ""
+    null_content: bool = False  # calls are printed only if the turn's content is None
 
 
 class Dialect(Struct, frozen=True, kw_only=True):
@@ -34,7 +34,6 @@ class Dialect(Struct, frozen=True, kw_only=True):
     takes_tool_results: bool
     call_style: CallStyle | None  # None if the template prints no tool calls
     needs_short_ids: bool  # nine letters or digits
-    needs_result_names: bool
     needs_one_thought: bool  # a turn with tool calls may have reasoning or content, not both
     efforts: tuple[str, ...]  # the levels that the template does not raise on
 
@@ -57,7 +56,6 @@ def discover(trial: Trial, *, names_developer: bool) -> Dialect:
         takes_tool_results=takes_results,
         call_style=call_style,
         needs_short_ids=takes_results and not probe.tool_round(style, call_id="call_with_a_long_id"),
-        needs_result_names=takes_results and not probe.tool_round(style, named=False),
         needs_one_thought=takes_results and not probe.tool_round(style, text="Text", thinking="Thought"),
         efforts=tuple(effort for effort in EFFORTS if probe.accepts_effort(effort)),
     )
@@ -98,9 +96,8 @@ class _Probe:
         return _in_order(self._trial(list(map(self._say, roles, texts))), *texts)
 
     def accepts_effort(self, effort: str) -> bool:
-        thinks = effort != "none"
         chat = [self._say("user", "Ask")]
-        return bool(self._trial(chat, reasoning_effort=effort, thinking=thinks, enable_thinking=thinks))
+        return bool(self._trial(chat, reasoning_effort=effort, thinking=True, enable_thinking=True))
 
     def call_style(self) -> CallStyle | None:
         for null_content in (False, True):
@@ -118,7 +115,6 @@ class _Probe:
         style: CallStyle,
         *,
         call_id: str = _SHORT_ID,
-        named: bool = True,
         text: str = "",
         result: Any = None,
         **fields: str,
@@ -129,8 +125,6 @@ class _Probe:
         if style.null_content and not text:
             calling["content"] = None
         answering = self._say("tool", "Result1") | {"tool_call_id": call_id}
-        if named:
-            answering["name"] = "look"
         if result:
             answering["content"] = result
         return self._trial([self._say("user", "Ask"), calling, answering], tools=_TOOLS)

@@ -3,6 +3,9 @@
 A template's own strings get a mark before each control token, once, when it is compiled. Only a marked token is
 encoded as that token. So a caller cannot make one, whatever field holds the text and however the template cuts,
 joins or recases it, and no request has to be searched.
+
+While a template runs, a mark and the character after it are *fused* into one, so that `content[7:]` still cuts off
+exactly "<think>".
 """
 
 import re
@@ -12,7 +15,7 @@ import msgspec
 
 from baton_shared.errors import RequestError
 
-MARK = "\udc00"  # a lone surrogate, which no Unicode text contains
+MARK = "\udc00"  # a lone surrogate, which no Unicode text contains; the fused marks are others
 
 _REASONING_MARKER = re.compile(r"think|thought|reason|<\|channel>|<channel\|>", re.IGNORECASE)
 
@@ -23,6 +26,8 @@ def require_unicode(value: object, param: str) -> None:
         msgspec.json.encode(value)
     except UnicodeEncodeError:
         raise RequestError("The text holds a lone surrogate. Send valid Unicode.", param=param) from None
+    except RecursionError:
+        raise RequestError("The value is nested too deeply. Flatten it.", param=param) from None
 
 
 def unmark(text: str) -> str:
@@ -31,7 +36,7 @@ def unmark(text: str) -> str:
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """Match as a tokenizer matches its added tokens: the leftmost, and there the longest."""
-    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or r"\A(?!)")
 
 
 def prefixes(strings: Iterable[str]) -> set[str]:
@@ -43,13 +48,26 @@ class ControlTokens:
         self.tokens = frozenset(tokens)
         self.pattern = any_of(tokens)
         self._reasoning_markers = any_of(filter(_REASONING_MARKER.search, tokens))
+        initials = sorted({token[0] for token in tokens})
+        self._fusions = [(MARK + initial, chr(0xD800 + index)) for index, initial in enumerate(initials)]
         self._stray_mark = re.compile(f"{MARK}(?!{self.pattern.pattern})")
 
     def mark(self, text: str) -> str:
         return self.pattern.sub(_marked, text)
 
-    def mark_reasoning(self, text: str) -> str:
-        return self._reasoning_markers.sub(_marked, text)
+    def fuse(self, text: str) -> str:
+        for marked, fused in self._fusions:
+            text = text.replace(marked, fused)
+        return text
+
+    def unfuse(self, text: str) -> str:
+        for marked, fused in self._fusions:
+            text = text.replace(fused, marked)
+        return text
+
+    def fuse_reasoning_markers(self, text: str) -> str:
+        text, count = self._reasoning_markers.subn(_marked, text)
+        return self.fuse(text) if count else text
 
     def find_unmarked(self, text: str) -> set[str]:
         return {found[0] for found in self.pattern.finditer(text) if not text.endswith(MARK, 0, found.start())}

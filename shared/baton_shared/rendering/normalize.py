@@ -12,6 +12,8 @@ from msgspec import Struct
 from baton_shared.errors import RequestError
 from baton_shared.rendering.dialect import CallStyle, Dialect, Message, as_parts
 
+MAX_MESSAGES = 100_000
+
 _INSTRUCTING = ("system", "developer")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # each is read by some template
 
@@ -51,17 +53,17 @@ class _Turn(Struct):
 
 def normalize(messages: list[Message], dialect: Dialect, mark_reasoning: Callable[[str], str]) -> list[Message]:
     """Return new messages. `mark_reasoning` is applied to what the assistant wrote."""
+    if not 1 <= len(messages) <= MAX_MESSAGES:
+        raise RequestError(f"There are {len(messages)} messages. Send from 1 to {MAX_MESSAGES}.", param="messages")
     try:
         turns = msgspec.convert(messages, list[_Turn])
     except msgspec.ValidationError as error:
         raise RequestError(f"A message is not valid: {str(error)[-300:]}.", param="messages") from None
-    if not turns:
-        raise RequestError("There are no messages. Send at least one.", param="messages")
     turns = _place_instructions(turns, dialect)
     if dialect.must_alternate:
         turns = _merge_repeats(turns)
-    if dialect.needs_result_names:
-        _name_results(turns)
+    if dialect.call_style and dialect.call_style.null_content:
+        turns = [part for turn in turns for part in _text_then_calls(turn)]
     return [_write(turn, dialect, mark_reasoning) for turn in turns]
 
 
@@ -91,20 +93,22 @@ def _fold_instructions(turns: list[_Turn]) -> list[_Turn]:
     A turn that the model has answered never changes, so the prompt of the next request starts with this one's.
     """
     groups: list[list[_Turn]] = []
-    host: _Turn | None = None  # the last group's turn that is no instruction
-    hosts: list[_Turn | None] = []
+    host_role = "assistant"  # of the last group; "system" while it holds only instructions
     for turn in turns:
         if turn.role in _INSTRUCTING:
-            joins = bool(groups) and (host is None or host.role != "assistant")
+            joins = host_role != "assistant"
+            host_role = host_role if joins else "system"
         else:
-            joins = bool(groups) and host is None and turn.role != "assistant"
-        if not joins:
-            groups.append([])
-            hosts.append(host := None)
-        groups[-1].append(turn)
-        if turn.role not in _INSTRUCTING:
-            hosts[-1] = host = turn
-    return [_merged(group, host or _Turn("user")) for group, host in zip(groups, hosts, strict=True)]
+            joins = host_role == "system" and turn.role != "assistant"
+            host_role = turn.role
+        if joins:
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+    return [
+        _merged(group, into=next((turn for turn in group if turn.role not in _INSTRUCTING), _Turn("user")))
+        for group in groups
+    ]
 
 
 def _merge_repeats(turns: list[_Turn]) -> list[_Turn]:
@@ -117,12 +121,10 @@ def _merge_repeats(turns: list[_Turn]) -> list[_Turn]:
     return merged
 
 
-def _name_results(turns: list[_Turn]) -> None:
-    names: dict[str | None, str] = {}
-    for turn in turns:
-        names.update((call.id, call.function.name) for call in turn.tool_calls or ())
-        if turn.role == "tool":
-            turn.name = turn.name or names.get(turn.tool_call_id)
+def _text_then_calls(turn: _Turn) -> list[_Turn]:
+    if not (turn.tool_calls and turn.text):
+        return [turn]
+    return [msgspec.structs.replace(turn, tool_calls=None), _Turn("assistant", tool_calls=turn.tool_calls)]
 
 
 def _write(turn: _Turn, dialect: Dialect, mark_reasoning: Callable[[str], str]) -> Message:
@@ -145,7 +147,7 @@ def _write(turn: _Turn, dialect: Dialect, mark_reasoning: Callable[[str], str]) 
     if turn.role == "assistant" and turn.tool_calls:
         style = dialect.call_style or CallStyle()
         message["tool_calls"] = [_write_call(call, style, dialect) for call in turn.tool_calls]
-        if style.null_content and not any(texts):
+        if style.null_content:
             message["content"] = None
     if turn.role == "tool" and turn.tool_call_id is not None:
         message["tool_call_id"] = _write_id(turn.tool_call_id, dialect)

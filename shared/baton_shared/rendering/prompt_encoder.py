@@ -7,11 +7,11 @@ before it does anything else, so the pieces' ids, joined, are those of the whole
 from array import array
 from collections.abc import Collection
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer
 
 from baton_shared.rendering.marks import MARK, ControlTokens, any_of, prefixes, unmark
 from baton_shared.rendering.piece_cache import PieceCache
-from baton_shared.rendering.text_encoder import TextEncoder, encode_with
+from baton_shared.rendering.text_encoder import TextEncoder, encode_with, normalizer_steps
 
 CACHE_BYTES = 64 * 2**20
 # What a token's `lstrip` and `rstrip` swallow: Unicode's White_Space, which is less than Python's.
@@ -19,22 +19,36 @@ _WHITESPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace()
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, text_encoder: TextEncoder, control_tokens: ControlTokens) -> None:
+    def __init__(self, tokenizer: Tokenizer, control_tokens: ControlTokens) -> None:
         added = tokenizer.get_added_tokens_decoder()
         controls = {token_id: token for token_id, token in added.items() if token.content in control_tokens.tokens}
         self._tokenizer = tokenizer
-        self._text_encoder = text_encoder
+        self._text_encoder = TextEncoder(tokenizer, control_tokens.tokens)
         self._control_tokens = control_tokens
         self._packed_ids = {token.content: array("I", [token_id]).tobytes() for token_id, token in controls.items()}
         self._strip_before = tuple(token.content for token in controls.values() if token.lstrip)
         self._strip_after = frozenset(token.content for token in controls.values() if token.rstrip)
-        self._control_ids = frozenset(controls)
         self._cache = PieceCache(CACHE_BYTES)
-        self.is_separable = _is_separable(tokenizer, control_tokens.tokens)
+        self._is_separable = _is_separable(tokenizer, control_tokens.tokens)
+        wrapped = tokenizer.encode("a")
+        is_added = wrapped.special_tokens_mask
+        self._opening = array("I", wrapped.ids[: is_added.index(0)])
+        self._closing = array("I", wrapped.ids[len(is_added) - is_added[::-1].index(0) :])
 
     def encode(self, prompt: str, tenant: str) -> "array[int]":
-        if not self.is_separable and not self._spells_control_token(prompt):
-            return encode_with(self._tokenizer, unmark(prompt))
+        if self._is_separable or self._spells_control_token(prompt):
+            return self._encode_pieces(prompt, tenant)
+        return encode_with(self._tokenizer, unmark(prompt))
+
+    def encode_raw(self, text: str, add_special_tokens: bool) -> "array[int]":
+        """Encode unmarked text in which every control token counts."""
+        if not self._is_separable:
+            return encode_with(self._tokenizer, text, add_special_tokens)
+        ids = self._encode_pieces(self._control_tokens.mark(text), tenant=None)
+        return self._opening + ids + self._closing if add_special_tokens else ids
+
+    def _encode_pieces(self, prompt: str, tenant: str | None) -> "array[int]":
+        """Without a tenant, nothing is reused or kept."""
         pieces = prompt.split(MARK)
         pieces[0] = MARK + pieces[0]  # the one piece that starts with no token, and so has a key unlike any other
         if self._strip_before:
@@ -43,12 +57,13 @@ class PromptEncoder:
                     pieces[index] = pieces[index].rstrip(_WHITESPACE)
         ids = array("I")
         for piece in pieces:
-            packed = self._cache.get(tenant, piece)
+            packed = None if tenant is None else self._cache.get(tenant, piece)
             if packed is None:
                 packed = self._encode_piece(piece)
                 if packed is None:
-                    return self.encode(self._control_tokens.drop_stray_marks(prompt), tenant)
-                self._cache.put(tenant, piece, packed)
+                    return self._encode_pieces(self._control_tokens.drop_stray_marks(prompt), tenant)
+                if tenant is not None:
+                    self._cache.put(tenant, piece, packed)
             ids.frombytes(packed)
         return ids
 
@@ -68,7 +83,10 @@ class PromptEncoder:
         """Whether the whole tokenizer would find a control token that is not marked, if only by normalizing."""
         first, *rest = self._control_tokens.drop_stray_marks(prompt).split(MARK)
         texts = [first, *(self._control_tokens.pattern.sub("", piece, count=1) for piece in rest)]
-        return any(not self._control_ids.isdisjoint(encode_with(self._tokenizer, text)) for text in texts)
+        return any(
+            self._text_encoder.encode(text, starts_prompt=True) != encode_with(self._tokenizer, text).tobytes()
+            for text in texts
+        )
 
 
 def _is_separable(tokenizer: Tokenizer, control_tokens: Collection[str]) -> bool:
@@ -76,8 +94,7 @@ def _is_separable(tokenizer: Tokenizer, control_tokens: Collection[str]) -> bool
     added = tokenizer.get_added_tokens_decoder().values()
     controls = [token for token in added if token.content in control_tokens]
     others = [token.content for token in added if token.content not in control_tokens]
-    normalizer = tokenizer.normalizer
-    normalizes = normalizer is not None and not (isinstance(normalizer, normalizers.Sequence) and len(normalizer) == 0)
+    normalizes = bool(normalizer_steps(tokenizer))
     strips = any(token.lstrip or token.rstrip for token in controls)
     return not (
         any(token.single_word for token in added)

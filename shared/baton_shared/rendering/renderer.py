@@ -17,7 +17,6 @@ from baton_shared.rendering.guard import Guard, merge_controls
 from baton_shared.rendering.marks import ControlTokens, require_unicode, unmark
 from baton_shared.rendering.prompt_encoder import PromptEncoder
 from baton_shared.rendering.template import Template, parse
-from baton_shared.rendering.text_encoder import TextEncoder, encode_with
 from baton_shared.rendering.vocabulary import Vocabulary
 
 
@@ -47,8 +46,7 @@ class Renderer:
             name: Template(name, source, control_tokens, vocabulary.named_tokens) for name, source in sources.items()
         }
         self._guard = Guard(vocabulary.named_tokens, special_tokens)
-        text_encoder = TextEncoder(vocabulary.tokenizer_json, control_tokens.tokens)
-        self._encoder = PromptEncoder(self.tokenizer, text_encoder, control_tokens)
+        self._encoder = PromptEncoder(self.tokenizer, control_tokens)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, template_file: str | None = None) -> Self:
@@ -109,7 +107,7 @@ class Renderer:
     def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]":
         """Tokenize a raw prompt, in which the caller writes the control tokens."""
         require_unicode(text, "prompt")
-        return encode_with(self.tokenizer, text, add_special_tokens)
+        return self._encoder.encode_raw(text, add_special_tokens)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))

@@ -4,9 +4,12 @@ import json
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 
 class _GenerationTag(Extension):
@@ -34,11 +37,62 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+class _Namespace(Namespace):
+    """Jinja's `namespace()`, with plain attributes, which are faster, and no private ones, which Python would obey."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"A namespace cannot have the attribute {name!r}.")
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
+class _Dict:
+    """Jinja's `dict()`. Through the type itself, `dict.update(message, ...)` would change a caller's data."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def _public(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if not name.startswith("_"))
+
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# What the sandbox allows anyway. It has its own `format`, since the real one can reach attributes.
+_HARMLESS = {
+    str: _public(str) - {"format", "format_map"},
+    dict: frozenset({"get", "items", "keys", "values"}),
+    LoopContext: _public(LoopContext),
+}
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         self.filters["tojson"] = _to_json
-        self.globals["raise_exception"] = _raise_exception
+        self.globals.update(raise_exception=_raise_exception, namespace=_Namespace, dict=_Dict())
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Answer the common look-ups at once. The sandbox's general checks are most of a template's running time."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is _Namespace and attribute in obj.__dict__:
+            return obj.__dict__[attribute]
+        if attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 SANDBOX = Sandbox()

@@ -1,8 +1,11 @@
 """One chat template: compiled once, and then run on chats."""
 
 import logging
+import re
+import time
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 import jinja2
@@ -18,6 +21,8 @@ from baton_shared.rendering.sandbox import SANDBOX
 
 log = logging.getLogger(__name__)
 
+# Some templates scan the whole chat for each message. This bounds what a chat with very many messages can cost.
+MAX_CPU_SECONDS = 10.0
 # Where a prefill ends. Some templates look for this very text, which is what transformers appends.
 _PREFILL_END = "CONTINUE_FINAL_MESSAGE_TAG "
 
@@ -44,7 +49,7 @@ class Template:
         if self.is_opaque:
             log.warning("The chat template %r includes or imports another, so it accepts any control.", name)
         self._control_tokens = control_tokens
-        self._named_tokens = {key: control_tokens.mark(token) for key, token in named_tokens.items()}
+        self._named_tokens = self._fused(named_tokens)
         self._compiled = self._compile(assembled=())
 
         assembled: set[str] = set()
@@ -66,24 +71,24 @@ class Template:
 
     def render(self, chat: Chat, token_overrides: Mapping[str, str]) -> str:
         """Return the prompt of a guarded chat, with a mark before each control token."""
-        messages = normalize(chat.messages, self.dialect, self._control_tokens.mark_reasoning)
+        messages = normalize(chat.messages, self.dialect, self._control_tokens.fuse_reasoning_markers)
         self._refuse_dropped_tool_use(messages)
-        variables = self._fit_effort(chat.controls) | {"tools": chat.tools or None}
-        variables.update((key, MARK + token) for key, token in token_overrides.items())
+        variables = self._fit_effort(chat.controls) | self._fused(token_overrides) | {"tools": chat.tools or None}
         if variables.pop("continue_final_message", False):
             return self._run_prefill(messages, chat.now, variables)
         return self._run(messages, chat.now, variables)
 
+    def _fused(self, named_tokens: Mapping[str, str]) -> dict[str, str]:
+        tokens = self._control_tokens
+        return {name: tokens.fuse(tokens.mark(token)) for name, token in named_tokens.items()}
+
     def _compile(self, assembled: Collection[str]) -> jinja2.Template:
         """`assembled` are tokens that the template builds in steps, as `'<|' + role + '|>'` does."""
-        openings = any_of(prefixes(assembled))
+        tokens = self._control_tokens
+        open_end = re.compile(f"(?:{any_of(prefixes(assembled)).pattern})\\Z")
 
         def mark(literal: str) -> str:
-            starts = (found.start() for found in openings.finditer(literal) if found.end() == len(literal))
-            start = next(starts, None)
-            if start is None:
-                return self._control_tokens.mark(literal)
-            return self._control_tokens.mark(literal[:start]) + MARK + literal[start:]
+            return tokens.fuse(open_end.sub(MARK + r"\g<0>", tokens.mark(literal)))
 
         tree = SANDBOX.parse(self.source)
         for data in tree.find_all(nodes.TemplateData):
@@ -134,8 +139,15 @@ class Template:
     def _run(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._named_tokens}
         clock = {"strftime_now": lambda pattern: datetime.fromtimestamp(now, UTC).strftime(pattern)}
+        deadline = time.thread_time() + MAX_CPU_SECONDS
+        written: list[str] = []
         try:
-            return self._compiled.render(defaults | variables | clock, messages=messages)
+            output = self._compiled.generate(defaults | variables | clock, messages=messages)
+            while batch := list(islice(output, 64)):
+                if time.thread_time() > deadline:
+                    raise TimeoutError(f"it ran for more than {MAX_CPU_SECONDS:g} seconds. Send fewer messages.")
+                written += batch
         except Exception as error:  # a template is a program, and odd input can make it raise anything
-            reason = unmark(str(error)[:500])
+            reason = unmark(self._control_tokens.unfuse(str(error)[:500]))
             raise RequestError(f"The model's chat template refused the request: {reason}", param="messages") from error
+        return self._control_tokens.unfuse("".join(written))
