@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton_deploy import cli
 from baton_deploy.private_redis import find_server
+from baton_worker.simulator import Simulator
 
 SECRET = "a secret for tests only"
 PATIENCE_SECONDS = 120
@@ -36,7 +37,6 @@ _FORKS.set_forkserver_preload(
         "transformers.models.llama.modeling_llama",
     ]
 )
-_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
@@ -56,7 +56,20 @@ def eventually(condition, seconds=PATIENCE_SECONDS):
         time.sleep(0.02)
 
 
-def _run_baton(words, variables, log_path):
+def _hang_steps_while(path):
+    run = Simulator.run
+
+    def run_later(self, step):
+        while path.exists():
+            time.sleep(0.05)
+        return run(self, step)
+
+    Simulator.run = run_later
+
+
+def _run_baton(words, variables, log_path, hang_while):
+    if hang_while:
+        _hang_steps_while(hang_while)
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -66,10 +79,15 @@ def _run_baton(words, variables, log_path):
 
 
 class Member:
-    """A router or a worker. `prefix` is a command to run it under, in a process of its own from the start."""
+    """A router or a worker. `prefix` is a command to run it under, in a process of its own from the start.
+    A simulated worker's steps hang while the file `hang_while` exists.
+    """
 
-    def __init__(self, name, words, variables, folder, url, prefix=()):
+    def __init__(self, name, words, variables, folder, url, tls, prefix, hang_while):
         self.name, self.url = name, url
+        self._http = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
         self._log_path = folder / f"{name}.log"
         self._log_path.touch()
         if prefix:
@@ -77,7 +95,7 @@ class Member:
                 command = [*prefix, sys.executable, "-m", "baton_deploy", *words]
                 self._process = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
         else:
-            self._process = _FORKS.Process(target=_run_baton, args=(words, variables, str(self._log_path)))
+            self._process = _FORKS.Process(target=_run_baton, args=(words, variables, self._log_path, hang_while))
             self._process.start()
         self.pid = self._process.pid
 
@@ -103,7 +121,7 @@ class Member:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"content-type": "application/json"} | (headers or {}))
         try:
-            reply = _HTTP.open(request, timeout=PATIENCE_SECONDS)
+            reply = self._http.open(request, timeout=PATIENCE_SECONDS)
         except urllib.error.HTTPError as error:
             reply = error
         with reply:
@@ -127,7 +145,9 @@ class RedisServer:
     def start(self):
         self._process = subprocess.Popen(self.command, stdout=subprocess.PIPE, text=True)
         assert any("ready to accept connections" in line.lower() for line in self._process.stdout)
-        self.pid = self._process.pid
+
+    def signal(self, number):
+        self._process.send_signal(number)
 
     def kill(self):
         if self._process:
@@ -143,6 +163,7 @@ class Fleet:
         self.model, self.folder = str(model), folder
         self.redis = RedisServer(folder)
         self.routers, self.workers = [], {}
+        self.tls = None  # what the test trusts, for members that listen with TLS
         self._worker_flags = worker_flags
         self._admin_headers = {}
         self._members = []
@@ -219,7 +240,11 @@ class Fleet:
         eventually(is_idle)
 
     def _add(self, command, name, flags):
-        model, prefix = flags.pop("model", self.model), flags.pop("prefix", ())
+        model, prefix, hang_while = (
+            flags.pop("model", self.model),
+            flags.pop("prefix", ()),
+            flags.pop("hang_while", None),
+        )
         variables = {"BATON_SECRET": SECRET} | flags.pop("variables", {})
         flags = {"redis": self.redis.url, "host": "127.0.0.1", "port": free_port()} | flags
         words = [command, str(model)]
@@ -228,5 +253,5 @@ class Fleet:
                 flag = "--" + key.replace("_", "-")
                 words += [flag] if value is True else [] if value is False else [flag, str(value)]
         url = f"{'https' if 'tls_cert' in flags else 'http'}://{flags['host']}:{flags['port']}"
-        self._members.append(Member(name, words, variables, self.folder, url, prefix))
+        self._members.append(Member(name, words, variables, self.folder, url, self.tls, prefix, hang_while))
         return self._members[-1]

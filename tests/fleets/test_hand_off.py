@@ -42,8 +42,8 @@ def test_a_full_context_worker_cancels_the_generation_phase(fleet):
     fleet.start(context=0)
     fleet.add_worker("context", name="busy", max_running=1, max_waiting=1, step_ms=10_000)
     fleet.wait()
-    with Call(fleet.router, prompt(9, 1), 5) as one, Call(fleet.router, prompt(9, 2), 5) as two:
-        assert (one.response.status, two.response.status) == (200, 200)
+    with Call(fleet.router, prompt(9, 1), 5), Call(fleet.router, prompt(9, 2), 5):
+        eventually(lambda: fleet.status()["busy"]["running"] + fleet.status()["busy"]["waiting"] == 2)
         status, headers, _ = fleet.router.request("/v1/completions", completion(prompt(9, 3), 5))
         assert (status, "Retry-After" in headers) == (429, True)
         eventually(lambda: fleet.status()["generation-1"]["waiting"] == 2)
@@ -56,7 +56,7 @@ def test_losing_one_phases_worker_moves_the_request(fleet, role):
     fleet.add_worker("context", name="context-1", step_ms=100, step_tokens=64)
     fleet.wait()
     with Call(fleet.router, prompt(600), 8) as call:
-        assert call.response.status == 200
+        eventually(lambda: fleet.status()["context-1"]["running"])
         fleet.workers[f"{role}-1"].kill()
         assert call.read() == tokens
     fleet.wait_until_idle()

@@ -1,0 +1,90 @@
+"""What the decisions cost as the cache and the fleet grow: a scheduler step, and a placement."""
+
+import random
+import statistics
+import time
+from array import array
+from collections.abc import Callable
+
+from baton_router.fleet.view import Member, View
+from baton_router.itinerary import Itinerary
+from baton_shared.block_keys import Chain
+from baton_shared.messages import CacheFormat, Serving, Start, Status
+from baton_shared.sampling import Sampling
+from baton_worker.cache.kinds import Attention
+from baton_worker.cache.pool import Pool
+from baton_worker.scheduler import Scheduler
+from baton_worker.sequence import Sequence
+from baton_worker.settings import WorkerSettings
+from baton_worker.step import Result
+
+BLOCK = 64
+ROOT = bytes(32)
+RANDOM = random.Random(0)
+
+
+def _tokens(count: int) -> "array[int]":
+    return array("I", RANDOM.randbytes(4 * count))
+
+
+def stepper(num_blocks: int) -> Callable[[], None]:
+    """Steps of 32 sequences, 1,000 tokens in and 100 out, in a full cache: each new block evicts one."""
+    pool = Pool([Attention(block_size=BLOCK)], num_blocks)
+    for _ in range(num_blocks):
+        pool.release(pool.commit(pool.allocate(0), RANDOM.randbytes(32 + 4 * BLOCK), b""))
+    scheduler = Scheduler(pool, WorkerSettings(model="none"))
+    system = _tokens(500)
+
+    def step() -> None:
+        if len(scheduler.running) + len(scheduler.waiting) < 32:
+            prompt, sampling = (system + _tokens(500)).tobytes(), Sampling(max_tokens=100)
+            start = Start(request_id="", phase="both", prompt=prompt, outputs={}, sampling=sampling, root=ROOT)
+            scheduler.add(Sequence(pool, start, 0, []))
+        plan = scheduler.schedule()
+        for sequence, _ in scheduler.record(plan, [Result(1 if span.draw else None) for span in plan.step.spans]):
+            if sequence.finish_reason():
+                scheduler.remove(sequence)
+        pool.take_hint_changes()
+
+    return step
+
+
+def placer(num_workers: int, num_tokens: int) -> Callable[[], None]:
+    """Hashing a prompt and placing both of its phases. All hold its first quarter, and two workers the next half."""
+    view: View[Member] = View()
+    members = [Member(str(slot), "context" if slot % 2 else "generation", slot) for slot in range(num_workers)]
+    system = _tokens(num_tokens // 4)
+    prompts = [system + _tokens(num_tokens - len(system)) for _ in range(2000)]
+    for member in members:
+        member.serving = Serving(CacheFormat("", "", BLOCK, ()), 2**20, 0)
+        member.hear(Status("ready", RANDOM.randrange(30), 0, RANDOM.randrange(8000), compute_rate=3e4, fetch_rate=2e5))
+        view.affinity.update(member.slot, Chain(ROOT, system, BLOCK).hints(), ())
+    for prompt in prompts:
+        for member in RANDOM.sample(members, 2):
+            view.affinity.update(member.slot, Chain(ROOT, prompt[: 3 * len(system)], BLOCK).hints(), ())
+    view.regroup(members)
+
+    def place() -> None:
+        itinerary = Itinerary(view, ROOT, RANDOM.choice(prompts), RANDOM.getrandbits(16), may_skip_context=False)
+        route = itinerary.route()
+        assert route and itinerary.context(route)
+
+    return place
+
+
+def report(title: str, actions: dict[str, Callable[[], None]]) -> None:
+    """The median of nine rounds of 1,000 calls, in which the actions take turns."""
+    rounds: dict[str, list[float]] = {name: [] for name in actions}
+    for _ in range(9):
+        for name, action in actions.items():
+            began = time.thread_time()
+            for _ in range(1000):
+                action()
+            rounds[name].append((time.thread_time() - began) * 1000)
+    print(title, *(f"  {name:<32}{statistics.median(times):7.0f} µs" for name, times in rounds.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    report("A scheduler step", {f"{size:,} blocks": stepper(size) for size in (10_000, 1_000_000)})
+    shapes = [(8, 2048), (1000, 2048), (1000, 8192)]
+    report("A placement", {f"{size:,} workers, {length:,} tokens": placer(size, length) for size, length in shapes})
