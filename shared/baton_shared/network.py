@@ -25,7 +25,7 @@ async def listening(app: web.Application, settings: MemberSettings, port: int) -
         try:
             await web.TCPSite(runner, settings.host, port, ssl_context=tls, backlog=4096).start()
         except OSError as error:
-            cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise StartupError(
                 f"Cannot listen on {settings.host} port {port}: {cause}. Choose another --port or --host."
             ) from error

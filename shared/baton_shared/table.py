@@ -10,7 +10,7 @@ It is only a hint. A worker's keys expire unless it keeps writing, and it can wr
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
@@ -138,7 +138,7 @@ class TableWriter:
 
 class TableReader:
     def __init__(self, redis: Redis, keyring: Keyring) -> None:
-        self._redis = redis
+        self._redis: Any = redis  # its annotations allow for decoded replies, and these are bytes
         self._keyring = keyring
         self._cursor = b"0"
 

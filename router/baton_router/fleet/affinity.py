@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 # Each worker has a slot, and a set of workers is an integer with their slots' bits set.
 # Matches list, longest first, a number of blocks and the workers whose match is just that long.
@@ -19,13 +20,12 @@ class Affinity:
     def match(self, hints: Sequence[bytes]) -> Matches:
         """A worker's match ends at the last block that it holds. One with windowed layers may lack earlier ones."""
         matches = []
-        seen = previous = 0
-        for distance, holders in enumerate(map(self._holders.get, reversed(hints))):
-            if holders and holders != previous:
-                previous = holders
-                if new := holders & ~seen:
-                    matches.append((len(hints) - distance, new))
-                    seen |= new
+        seen, num_blocks = 0, len(hints)
+        for holders, run in groupby(map(self._holders.get, reversed(hints))):
+            if holders and (new := holders & ~seen):
+                matches.append((num_blocks, new))
+                seen |= new
+            num_blocks -= len(list(run))
         return matches
 
     def update(self, slot: int, stored: Iterable[bytes], evicted: Iterable[bytes]) -> None:

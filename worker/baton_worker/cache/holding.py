@@ -35,8 +35,8 @@ class Holding:
         growth = sum(pool.kinds[kind].num_pages for (kind, _), block in found.items() if not block or not block.refs)
         if growth > pool.num_available:
             return None
-        for block in filter(None, found.values()):  # first, or allocating might evict them
-            pool.acquire(block)
+        for cached in filter(None, found.values()):  # first, or allocating might evict them
+            pool.acquire(cached)
         for (kind, index), block in found.items():
             self._put(kind, index, block or pool.allocate(kind))
         self.num_computed = num_tokens
