@@ -10,6 +10,7 @@ exactly "<think>".
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import groupby
 
 import msgspec
 
@@ -36,7 +37,18 @@ def unmark(text: str) -> str:
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """Match as a tokenizer matches its added tokens: the leftmost, and there the longest."""
-    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or r"\A(?!)")
+    ordered = sorted(set(strings))
+    return re.compile(_tree(ordered) if ordered else r"\A(?!)")
+
+
+def _tree(ordered: list[str]) -> str:
+    """Strings that start alike share a branch, so that a thousand tokens cost a search no more than a few."""
+    ends_here = not ordered[0]
+    groups = groupby(filter(None, ordered), key=lambda string: string[0])
+    branches = [re.escape(char) + _tree([string[1:] for string in group]) for char, group in groups]
+    if not branches or (len(branches) == 1 and not ends_here):
+        return "".join(branches)
+    return f"(?:{'|'.join(branches)}){'?' if ends_here else ''}"
 
 
 def prefixes(strings: Iterable[str]) -> set[str]:

@@ -1,6 +1,7 @@
 """The Jinja that chat templates are written for: transformers' options, tags, filters and functions."""
 
 import json
+from collections.abc import MutableMapping
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -82,6 +83,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         self.filters["tojson"] = _to_json
         self.globals.update(raise_exception=_raise_exception, namespace=_Namespace, dict=_Dict())
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> dict[str, Any]:
+        """Jinja's are a ChainMap, which is slow to copy, and every render copies them."""
+        return {**self.globals, **(d or {})}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Answer the common look-ups at once. The sandbox's general checks are most of a template's running time."""

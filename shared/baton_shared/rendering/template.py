@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Some templates scan the whole chat for each message. This bounds what a chat with very many messages can cost.
 MAX_CPU_SECONDS = 10.0
+_BATCH = 128  # strings that a template writes between two looks at the clock
 # Where a prefill ends. Some templates look for this very text, which is what transformers appends.
 _PREFILL_END = "CONTINUE_FINAL_MESSAGE_TAG "
 
@@ -139,15 +140,20 @@ class Template:
     def _run(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._named_tokens}
         clock = {"strftime_now": lambda pattern: datetime.fromtimestamp(now, UTC).strftime(pattern)}
-        deadline = time.thread_time() + MAX_CPU_SECONDS
-        written: list[str] = []
         try:
-            output = self._compiled.generate(defaults | variables | clock, messages=messages)
-            while batch := list(islice(output, 64)):
-                if time.thread_time() > deadline:
-                    raise TimeoutError(f"it ran for more than {MAX_CPU_SECONDS:g} seconds. Send fewer messages.")
-                written += batch
+            prompt = _join_in_time(self._compiled.generate(defaults | variables | clock, messages=messages))
         except Exception as error:  # a template is a program, and odd input can make it raise anything
             reason = unmark(self._control_tokens.unfuse(str(error)[:500]))
             raise RequestError(f"The model's chat template refused the request: {reason}", param="messages") from error
-        return self._control_tokens.unfuse("".join(written))
+        return self._control_tokens.unfuse(prompt)
+
+
+def _join_in_time(output: Iterator[str]) -> str:
+    written = list(islice(output, _BATCH))
+    if len(written) == _BATCH:  # a short chat does not pay for reading the CPU clock
+        deadline = time.thread_time() + MAX_CPU_SECONDS
+        while batch := list(islice(output, _BATCH)):
+            if time.thread_time() > deadline:
+                raise TimeoutError(f"it ran for more than {MAX_CPU_SECONDS:g} seconds. Send fewer messages.")
+            written += batch
+    return "".join(written)

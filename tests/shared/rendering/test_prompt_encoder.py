@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import TokenizersBackend
 
 from baton_shared.rendering.chat import Chat, Controls
+from baton_shared.rendering.marks import any_of
 from baton_shared.rendering.piece_cache import PieceCache
 from baton_shared.rendering.text_encoder import TextEncoder
 from tests.templates import BOS, EOS, real_template, small_renderer, small_tokenizer
@@ -82,6 +83,15 @@ def test_growing_chats_and_raw_prompts_equal_a_full_tokenization(name, kind):
         for add_special_tokens in (True, False):
             expected = oracle.encode(raw, add_special_tokens=add_special_tokens)
             assert renderer.encode(raw, add_special_tokens).tolist() == expected
+
+
+def test_tokens_are_found_as_a_tokenizer_finds_them():
+    rng = random.Random(0)
+    for _ in range(200):
+        tokens = ["".join(rng.choices("<|a.", k=rng.randint(1, 4))) for _ in range(rng.randrange(6))]
+        text = "".join(rng.choices("<|a.", k=30))
+        tokenizer = with_tokens(Tokenizer(models.BPE()), *tokens)
+        assert any_of(tokens).findall(text) == tokenizer.encode(text).tokens
 
 
 def count_token(renderer, token, *messages, **values):
