@@ -71,7 +71,7 @@ def test_an_install_outside_the_checkout_serves_a_chat(source, clone, tiny_model
         (wheel,) = tmp_path.glob("*.whl")
         requirement = f"{wheel}[all]"
     else:
-        requirement = f"{PROJECT['name']}[all] @ git+{clone.as_uri()}"
+        requirement = f"{PROJECT['name']}[all] @ git+file://localhost{clone}"  # older pips want a host here
     subprocess.run([*pip, "--python", folder / "bin" / "python", "install", requirement], check=True)
     shutil.rmtree(clone)
     with launched(tmp_path, "up", tiny_model, "--port", 0, baton=[folder / "bin" / "baton"]) as fleet:
