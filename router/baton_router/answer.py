@@ -9,7 +9,7 @@ from msgspec import Struct
 from baton_router.batch import Batch
 from baton_router.job import Job, Run
 from baton_router.parsing.events import Event, Reasoning, Text, ToolCall
-from baton_router.parsing.plan import ReplyParser
+from baton_router.parsing.stream import ReplyParser
 from baton_router.text.detokenizer import Detokenizer
 from baton_router.text.stops import StopStrings
 from baton_shared.errors import RequestError

@@ -28,7 +28,7 @@ class Unsupported:
 def decode(data: bytes, schema: type[T]) -> T:
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        body = _decoder(schema).decode(data)
+        body = _decoder(cast(type, schema)).decode(data)
     except msgspec.ValidationError as error:
         raise _invalid(error) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -34,7 +34,7 @@ class Vocabulary(dict[int, str | bytes]):
         if "\ufffd" not in alone:
             # The second of two copies keeps the space that some decoders strip from the start of a text.
             return str(self._tokenizer.decode([token_id, token_id], skip_special_tokens=False)[len(alone) :])
-        spelling = self._tokenizer.id_to_token(token_id)
+        spelling = self._tokenizer.id_to_token(token_id) or alone
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         if all(character in _BYTE_OF for character in spelling):

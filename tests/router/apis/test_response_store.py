@@ -1,0 +1,95 @@
+import openai
+import pytest
+
+from baton_shared.signing import Keyring
+from tests.fleet import free_port
+from tests.router.apis.scripted import RESPONSES, scripted_router
+
+ALICE, BOB = {"x-api-key": "alice"}, {"x-api-key": "bob"}
+
+
+@pytest.fixture(autouse=True)
+async def empty_redis(router):
+    await router.redis.flushall()
+
+
+async def status_of(router, response, headers=None):
+    return (await router.http.get(f"{router.url}{RESPONSES}/{response['id']}", headers=headers)).status_code
+
+
+async def stored(router, **fields):
+    """A new response, and the name of its record."""
+    before = set(await router.redis.keys())
+    response = await router.accepted(RESPONSES, **fields)
+    (name,) = [name for name in await router.redis.keys() if name not in before and name[-6:] not in b":queue:bytes"]
+    return response, name
+
+
+async def test_another_router_retrieves_continues_and_deletes(serve, router):
+    first, other = await router.openai.responses.create(model="tiny", input="Hello"), await serve()
+    assert await other.openai.responses.retrieve(first.id) == first
+    second = await other.openai.responses.create(model="tiny", input="More", previous_response_id=first.id)
+    await other.openai.responses.delete(first.id)
+    for attempt in (router.openai.responses.retrieve, router.openai.responses.delete):
+        with pytest.raises(openai.NotFoundError):
+            await attempt(first.id)
+    await router.accepted(RESPONSES, input="Again", previous_response_id=second.id)
+    assert [message["content"] for message in router.job.chat.messages][::2] == ["Hello", "More", "Again"]
+
+
+async def test_nothing_is_stored_when_the_request_says_so(router):
+    response = await router.accepted(RESPONSES, store=False)
+    assert await router.redis.keys() == []
+    error = await router.refused(RESPONSES, 404, previous_response_id=response["id"])
+    assert (error["param"], error["code"]) == ("previous_response_id", "previous_response_not_found")
+
+
+async def test_redis_holds_no_text_and_all_of_it_expires(serve):
+    router = await serve(response_store_seconds=500)
+    _, name = await stored(router, input="A private question")
+    record = await router.redis.get(name)
+    assert b"private" not in record and b"Hi there" not in record
+    assert all([0 < await router.redis.ttl(each) <= 500 for each in await router.redis.keys()])
+
+
+async def test_a_response_belongs_to_its_tenant(serve):
+    router = await serve(api_key=("alice", "bob"))
+    response = await router.accepted(RESPONSES, headers=ALICE)
+    await router.refused(RESPONSES, 404, headers=BOB, previous_response_id=response["id"])
+    assert (await router.http.delete(f"{router.url}{RESPONSES}/{response['id']}", headers=BOB)).status_code == 404
+    assert [await status_of(router, response, key) for key in (BOB, ALICE)] == [404, 200]
+
+
+async def test_a_record_that_was_moved_altered_or_cut_is_not_found(router):
+    (_, other_name), (response, name) = await stored(router), await stored(router)
+    record = await router.redis.get(name)
+    flipped = [record[:at] + bytes([record[at] ^ 1]) + record[at + 1 :] for at in (0, 2, 8, 40)]
+    for damaged in (await router.redis.get(other_name), *flipped, record[:20], record[:3], b""):
+        await router.redis.set(name, damaged)
+        assert await status_of(router, response) == 404
+    await router.redis.set(name, record)
+    assert await status_of(router, response) == 200
+
+
+async def test_responses_outlive_a_secret_for_as_long_as_it_is_accepted(serve):
+    response = await (await serve(keyring=Keyring("old"))).accepted(RESPONSES)
+    assert await status_of(await serve(keyring=Keyring("new", "old")), response) == 200
+    assert await status_of(await serve(keyring=Keyring("new")), response) == 404
+
+
+async def test_a_tenant_over_its_bound_loses_its_own_oldest(serve):
+    router = await serve(api_key=("alice", "bob"), response_store_bytes=5000)
+    bobs = await router.accepted(RESPONSES, headers=BOB)
+    alices = [await router.accepted(RESPONSES, headers=ALICE, input="x" * 1000) for _ in range(5)]
+    assert [await status_of(router, each, ALICE) for each in alices] == [404, 404, 404, 200, 200]
+    assert await status_of(router, bobs, BOB) == 200
+    too_large = await router.accepted(RESPONSES, headers=ALICE, input="x" * 5000)
+    assert (too_large["status"], too_large["store"]) == ("completed", False)
+    assert await status_of(router, alices[-1], ALICE) == 200
+
+
+async def test_without_redis_answers_still_come_and_say_that_they_are_not_stored():
+    async with scripted_router(f"redis://127.0.0.1:{free_port()}") as router:
+        response = await router.accepted(RESPONSES)
+        assert (response["status"], response["store"]) == ("completed", False)
+        await router.refused(RESPONSES, 503, previous_response_id=response["id"])
