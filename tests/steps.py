@@ -73,7 +73,7 @@ class Sequence:
 
     def draw(self, sampling=GREEDY):
         """The span of all tokens not yet computed, which asks for the next."""
-        draw = Draw(sampling, 0, self.token_ids, len(self.token_ids))
+        draw = Draw(sampling, 0, len(self.token_ids), self.token_ids, len(self.token_ids))
         return self.advance(len(self.token_ids) - self.num_computed, draw=draw, targets=())
 
     def move_to(self, pool):

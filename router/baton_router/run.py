@@ -13,7 +13,7 @@ from baton_router.itinerary import Itinerary, Route
 from baton_router.placement import Placement
 from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.errors import RequestError
-from baton_shared.messages import Output, Phase, Renew, Resume, Reuse, Start, Stop
+from baton_shared.messages import Output, Phase, Prefetch, Renew, Resume, Reuse, Start, Stop
 from baton_shared.sampling import Logprobs
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_LOSSES = 2  # a job that loses a third worker may well be what kills them
 MAX_REFUSALS = 3  # full workers to try, before the client is told to come back
 _MAX_ATTEMPTS = 20
+_PREFETCH_TOKENS = 512  # a longer context phase takes several steps, so the hand-off can overlap it
 _WAIT_FOR_WORKER = (100, 0.05)  # how often, and how many seconds apart, an admitted job looks for a worker
 
 
@@ -174,6 +175,8 @@ class FleetRun:
         context = self._visit(route, placement, "context")
         await self._until(lambda: context.is_accepted, context, generation)
         self._admit(route, context, generation)
+        if placement.num_to_compute > _PREFETCH_TOKENS and self._start.sampling.max_tokens > 1:
+            generation.link.send(Prefetch(generation.request_id, context.link.source, context.request_id))
         await self._until(lambda: context.unheard.isdisjoint(self.open_choices), context, generation)
 
         # From here on the context worker does not matter: without it, the generation worker recomputes.

@@ -62,6 +62,14 @@ class Start(Struct, tag=True, kw_only=True, omit_defaults=True):
     is_retry: bool = False  # its client is already being answered, so a full queue does not refuse it
 
 
+class Prefetch(Struct, tag=True):
+    """The context phase has begun, as the request `awaited` at `source`: pull its blocks as they are computed."""
+
+    request_id: str
+    source: Source
+    awaited: str
+
+
 class Resume(Struct, tag=True):
     """The hand-off: `source` holds a lease on all but the newest token of each choice."""
 
@@ -90,16 +98,14 @@ class Reset(Struct, tag=True):
     tenant: bytes | None
 
 
-Command = Start | Resume | Stop | Cancel | Renew | Reset
+Command = Start | Prefetch | Resume | Stop | Cancel | Renew | Reset
 
 
 # From worker to worker
 
 
 class Ask(Struct, tag=True):
-    """How many of these tokens can the peer give? The answer is a number, after a None for each while that the peer
-    is still computing them.
-    """
+    """How many of these tokens can the peer give? It answers with a number, once it is not still computing them."""
 
     format: CacheFormat
     root: bytes
@@ -111,6 +117,7 @@ class Pull(Struct, tag=True):
 
     format: CacheFormat
     blocks: list[tuple[int, bytes]]  # layer kind and path
+    awaited: str | None = None  # a request of the peer's; while that lasts, a block that is not there is waited for
 
 
 # News

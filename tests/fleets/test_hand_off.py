@@ -28,6 +28,18 @@ def test_the_phases_run_on_two_workers_and_only_missing_blocks_move(fleet):
     assert generation.metric("baton_worker_pulled_blocks_total") == 7 + 2
 
 
+def test_a_long_prompts_blocks_move_while_it_is_still_computed(fleet):
+    fleet.start(context=0)
+    context, generation = fleet.add_worker("context", step_ms=250, step_tokens=256), fleet.workers["generation-1"]
+    fleet.wait()
+    with Call(fleet.router, prompt(1500), 3) as call:
+        eventually(lambda: generation.metric("baton_worker_pulled_blocks_total"))
+        assert context.metric("baton_worker_computed_tokens_total") < 1500
+        assert len(call.read()) == 3
+    assert generation.metric("baton_worker_computed_tokens_total") == 2
+    fleet.wait_until_idle()
+
+
 def test_the_first_token_does_not_wait_for_the_generation_worker(fleet):
     fleet.start(generation=0)
     fleet.add_worker("generation", max_running=1, step_ms=50)

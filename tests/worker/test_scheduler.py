@@ -199,6 +199,22 @@ def test_a_stream_of_urgent_requests_starves_nobody():
     assert patient in bench.finished
 
 
+def test_a_step_that_runs_ahead_keeps_the_block_that_a_twin_replaces():
+    bench = Bench(KINDS["full"])
+    twins = [bench.add(text(3), 12) for _ in range(2)]
+    plan = bench.scheduler.schedule()
+    while plan:
+        ahead = bench.scheduler.schedule_ahead(plan)
+        read = {page for span in ahead.step.spans for page in span.tables[0].flat} if ahead else set()
+        results = bench.runner.run(plan.step)
+        bench.scheduler.record(plan, results)
+        assert read.isdisjoint(bench.pool._free)
+        if plan := ahead:
+            plan.step.continue_from(results)
+    assert [list(twin.token_ids[3:]) for twin in twins] == [expected(KINDS["full"], text(3), 12)] * 2
+    assert twins[0].holding.block(0, 1) is twins[1].holding.block(0, 1)
+
+
 def test_a_failed_step_leaves_nothing_in_the_cache():
     bench = Bench(KINDS["hybrid"])
     sequence = bench.add(text(3), 5)

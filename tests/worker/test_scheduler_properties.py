@@ -27,7 +27,7 @@ class World:
         self.leases = []
         self.history = [[1]]
         self.published = set()
-        self.num_finished = 0
+        self.num_finished = self.num_ahead = 0
 
     def admit(self):
         earlier = self.random.choice(self.history)
@@ -84,11 +84,27 @@ class World:
                 event()
 
     def step(self, during=lambda: None):
+        self.poison_free_pages()
+        plan = self.scheduler.schedule()
+        while plan:
+            ahead = self.scheduler.schedule_ahead(plan) if plan.sequences else None
+            for span in ahead.step.spans if ahead else ():  # as if the runner had read them at once
+                span.tables = [table.copy() for table in span.tables]
+            during()
+            self.poison_free_pages()
+            results = self.runner.run(plan.step)
+            self.record(plan, results)
+            if plan := ahead:
+                self.num_ahead += 1
+                plan.step.continue_from(results)
+        self.check()
+
+    def poison_free_pages(self):
         for page in self.pool._free:
             self.runner.pages[page] = [None] * BLOCK
-        plan = self.scheduler.schedule()
-        during()
-        for sequence, result in self.scheduler.record(plan, self.runner.run(plan.step)):
+
+    def record(self, plan, results):
+        for sequence, result in self.scheduler.record(plan, results):
             assert result.token_id == self.open[sequence][len(sequence.token_ids) - 1]
             if sequence.scores:
                 assert [score.chosen for score in sequence.scores] == list(range(sequence.num_prompt_tokens - 1))
@@ -100,7 +116,6 @@ class World:
                 else:
                     self.scheduler.detach(sequence)
                     self.leases.append(sequence.holding)
-        self.check()
 
     def check(self):
         holdings = [sequence.holding for sequence in self.scheduler.running] + self.leases
@@ -134,7 +149,7 @@ class World:
 @pytest.mark.parametrize("kinds", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 60), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_blocks_are_conserved_and_never_misread_and_every_request_ends(kinds, policy, seeds):
-    num_finished = num_preemptions = 0
+    num_finished = num_preemptions = num_ahead = 0
     for seed in seeds:
         world = World(kinds, policy, seed)
         for _ in range(250):
@@ -150,5 +165,7 @@ def test_blocks_are_conserved_and_never_misread_and_every_request_ends(kinds, po
         assert world.pool.num_active == 0
         num_finished += world.num_finished
         num_preemptions += world.scheduler.num_preemptions
+        num_ahead += world.num_ahead
     assert num_finished > 10 * len(seeds)
+    assert bool(num_ahead) == all(kind.divisible for kind in kinds)
     assert bool(num_preemptions) == (policy == "max-utilization")

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from concurrent.futures import Executor
 from contextlib import suppress
 
@@ -14,11 +13,11 @@ from baton_worker.exchange import Exchange
 from baton_worker.grammar import Matcher
 from baton_worker.leases import GRACE_SECONDS, Leases
 from baton_worker.outbox import Outbox
-from baton_worker.pace import Rate, Watchdog
 from baton_worker.scheduler import Plan, Scheduler
 from baton_worker.sequence import Sequence
 from baton_worker.settings import WorkerSettings
 from baton_worker.step import Result, Runner
+from baton_worker.stepper import Stepper
 from baton_worker.transfer import Peers
 
 log = logging.getLogger(__name__)
@@ -36,6 +35,11 @@ class Request:
         self.choices = set(start.outputs)
         self.num_cached_tokens: int | None = None  # as last reported
         self.may_commit = True  # until the cache is reset
+        self.prefetch: asyncio.Task[None] | None = None
+
+    def end_prefetch(self) -> None:
+        if self.prefetch:
+            self.prefetch.cancel()
 
 
 class Engine:
@@ -46,9 +50,7 @@ class Engine:
         self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages), settings)
         self.exchange = Exchange(runner, self.scheduler, peers)
         self.requests: dict[str, Request] = {}
-        self.rate = Rate()
-        self.watchdog = Watchdog()
-        self._thread = thread
+        self.stepper = Stepper(runner, thread)
         self._has_work = asyncio.Event()
         self.leases = Leases(settings.lease_seconds, self._has_work.set)
         self._pulls: dict[Sequence, asyncio.Task[None]] = {}
@@ -57,10 +59,15 @@ class Engine:
         request = self.requests[start.request_id] = Request(start, outbox)
         return request
 
+    def prefetch(self, request: Request, source: Source, awaited: str) -> None:
+        if request.may_commit and not request.prefetch:
+            request.prefetch = asyncio.create_task(self.exchange.prefetch(source, request.start, awaited))
+
     def submit(
         self, request: Request, outputs: dict[int, list[int]], source: Source | None, num_at_source: int | None
     ) -> None:
         """Run a request's choices from `outputs` on. `num_at_source` is None in a hand-off, where that is all."""
+        request.end_prefetch()
         request.choices &= outputs.keys()
         for choice in sorted(request.choices):
             sequence = request.sequences[choice] = Sequence(self.scheduler.pool, request.start, choice, outputs[choice])
@@ -99,6 +106,7 @@ class Engine:
         for request in self.requests.values():
             if tenant in (None, request.start.tenant):
                 request.may_commit = False
+                request.end_prefetch()
 
     async def run(self) -> None:
         while True:
@@ -119,28 +127,25 @@ class Engine:
             else:
                 await self._has_work.wait()
 
-    async def _step(self, plan: Plan) -> None:
-        self._apply_grammars(plan)
-        began = time.perf_counter()
-        self.watchdog.begin(plan.step)
-        try:
-            results = await asyncio.get_running_loop().run_in_executor(self._thread, self.runner.run, plan.step)
-        except Exception:
-            log.exception("A step failed")
-            self.scheduler.abandon(plan)
-            for sequence in plan.sequences:
-                self.fail(sequence.request_id, RequestError("The model failed on this request.", status=500))
-            return
-        finally:
-            seconds = time.perf_counter() - began
-            self.watchdog.end(seconds)
-
-        num_tokens = sum(len(span.token_ids) for span in plan.step.spans)
-        metrics.COMPUTED_TOKENS.inc(num_tokens)
-        if num_tokens - len(plan.sequences) >= self.exchange.format.block_size:
-            self.rate.add(num_tokens, seconds)
-        for sequence, result in self.scheduler.record(plan, results):
-            self._emit(self.requests[sequence.request_id], sequence, result)
+    async def _step(self, first: Plan) -> None:
+        """Run a plan, and then for as long as possible the next one while this thread deals with the last."""
+        self._apply_grammars(first)
+        plan: Plan | None = first
+        launch = self.stepper.launch(first.step)
+        while plan:
+            ahead = self.scheduler.schedule_ahead(plan)
+            next_launch = self.stepper.launch(ahead.step, after=launch) if ahead else launch
+            try:
+                results = await self.stepper.results(plan.step, launch)
+            except Exception:
+                log.exception("A step failed")  # and so does the one ahead, before it writes anything
+                self.scheduler.abandon(plan)
+                for sequence in plan.sequences:
+                    self.fail(sequence.request_id, RequestError("The model failed on this request.", status=500))
+                return
+            for sequence, result in self.scheduler.record(plan, results):
+                self._emit(self.requests[sequence.request_id], sequence, result)
+            plan, launch = ahead, next_launch
 
     def _apply_grammars(self, plan: Plan) -> None:
         for sequence, span in zip(plan.sequences, plan.step.spans, strict=True):
@@ -171,6 +176,7 @@ class Engine:
         request.choices.discard(choice)
         if not request.choices:
             del self.requests[request.start.request_id]
+            request.end_prefetch()
         return request.sequences.pop(choice, None)
 
     async def _pull(self, sequence: Sequence) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.errors import PromptTooLongError, RequestError
-from baton_shared.messages import Accepted, Cancel, Command, Failed, Renew, Reset, Resume, Start, Status, Stop
+from baton_shared.messages import Accepted, Cancel, Command, Failed, Prefetch, Renew, Reset, Resume, Start, Status, Stop
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.renderer import Renderer
 from baton_worker import metrics
@@ -45,6 +45,9 @@ class Intake:
                     task = asyncio.create_task(self._prepare(engine.admit(command, outbox)))
                     self._preparing.add(task)
                     task.add_done_callback(self._preparing.discard)
+            case Prefetch():
+                if (request := engine.requests.get(request_id)) and not request.sequences:
+                    engine.prefetch(request, command.source, command.awaited)
             case Resume():
                 if (request := engine.requests.get(request_id)) and not request.sequences:
                     engine.submit(request, command.outputs, command.source, None)
@@ -73,7 +76,7 @@ class Intake:
             waiting=len(scheduler.waiting) + sum(len(request.choices) for request in unsubmitted),
             queued_tokens=scheduler.num_queued_tokens,
             blocks=scheduler.pool.counts(),
-            compute_rate=engine.rate.value,
+            compute_rate=engine.stepper.rate.value,
             fetch_rate=engine.exchange.rate.value,
         )
 

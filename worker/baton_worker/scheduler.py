@@ -10,7 +10,7 @@ from baton_worker.cache.pool import Pool
 from baton_worker.cache.prefixes import longest_prefix, shared_blocks
 from baton_worker.sequence import Leader, Sequence
 from baton_worker.settings import WorkerSettings
-from baton_worker.step import Draw, Result, Span, Step
+from baton_worker.step import Result, Span, Step
 
 # After this many steps a sequence goes before all younger ones, whatever their priority, so none starves.
 PATIENCE_STEPS = 1000
@@ -20,12 +20,13 @@ class Plan(Struct):
     step: Step
     sequences: list[Sequence]  # one for each span
     pulls: list[Sequence]  # newly admitted, with blocks missing
+    is_followed: bool = False  # by a step that was scheduled ahead
 
 
 class Scheduler:
-    """`schedule` and `record` alternate around each step; the other methods may be called at any time.
+    """`schedule` is called only when every plan has been recorded; the other methods may be called at any time.
 
-    Only `schedule` hands out pages, so a page that is freed during a step is not written by anything else during it.
+    No page is freed while a step that uses it is running.
     """
 
     def __init__(self, pool: Pool, settings: WorkerSettings) -> None:
@@ -102,19 +103,45 @@ class Scheduler:
         self._in_step = dict.fromkeys(plan.sequences, True)
         return plan
 
+    def schedule_ahead(self, plan: Plan) -> Plan | None:
+        """While `plan` runs: the step after it, if all that this does is continue each of its sequences.
+
+        The spans await their tokens. A sequence that stops meanwhile has its last token computed for nothing.
+        """
+        if (
+            self.waiting
+            or self._has_state  # a state can be kept only while no step is changing it
+            or len(plan.sequences) != len(self.running)
+            or self.pool.num_available < len(self.running) * sum(kind.num_pages for kind in self.pool.kinds)
+            or not all(self._in_step.values())
+            or not all(span.draw for span in plan.step.spans)
+            or not all(sequence.can_run_ahead for sequence in plan.sequences)
+        ):
+            return None
+        plan.is_followed = True
+        ahead = Plan(Step([], []), plan.sequences, [])
+        for sequence in plan.sequences:
+            start = len(sequence.token_ids)
+            tables = sequence.holding.prepare(start, start + 1, ahead.step.copies)
+            assert tables is not None
+            ahead.step.spans.append(Span([0], start, tables, sequence.draw(start + 1)))
+        return ahead
+
     def record(self, plan: Plan, results: list[Result]) -> list[tuple[Sequence, Result]]:
         """Take in a step's results. Returns the sequences that have a new token."""
-        wanted, self._in_step = self._in_step, {}
+        wanted = self._in_step
+        self._in_step = wanted if plan.is_followed else {}
         self._num_steps += 1
         drawn = []
         for sequence, span, result in zip(plan.sequences, plan.step.spans, results, strict=True):
-            sequence.holding.advance(span.start + len(span.token_ids))
+            sequence.holding.advance(span.start + len(span.token_ids), plan.is_followed)
             sequence.scores[span.start : span.start + len(result.scores)] = result.scores
-            if not wanted[sequence]:
-                self._stop_running(sequence)
-            elif result.token_id is not None:
+            if result.token_id is not None:
                 sequence.token_ids.append(result.token_id)
-                drawn.append((sequence, result))
+                if wanted[sequence]:
+                    drawn.append((sequence, result))
+            if not wanted[sequence] and not plan.is_followed:
+                self._stop_running(sequence)
         return drawn
 
     def abandon(self, plan: Plan) -> None:
@@ -203,12 +230,12 @@ class Scheduler:
     def _add_span(self, plan: Plan, sequence: Sequence, num_tokens: int) -> bool:
         start = sequence.holding.num_computed
         end = start + num_tokens
-        tables = sequence.holding.prepare(end, plan.step.copies)
+        tables = sequence.holding.prepare(start, end, plan.step.copies)
         if tables is None:
             return False
         span = Span(sequence.token_ids[start:end], start, tables)
         if end == len(sequence.token_ids):
-            span.draw = Draw(sequence.sampling, sequence.choice, sequence.token_ids, sequence.num_prompt_tokens)
+            span.draw = sequence.draw(end)
         if sequence.sampling.score_prompt:
             span.targets, span.num_logprobs = sequence.targets(start, end), sequence.sampling.num_logprobs or 0
         plan.step.spans.append(span)

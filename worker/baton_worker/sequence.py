@@ -7,6 +7,7 @@ from baton_shared.messages import FinishReason, Source, Start
 from baton_shared.sampling import Logprobs
 from baton_worker.cache.holding import Holding
 from baton_worker.cache.pool import Pool
+from baton_worker.step import Draw
 
 Leader = tuple["Sequence", int]  # a sequence to wait for, until it has computed so many tokens
 
@@ -32,6 +33,10 @@ class Sequence:
         self.scores: list[Logprobs] = []
         self._num_scores = self.num_prompt_tokens - 1 if start.sampling.score_prompt and not output else 0
 
+        sampling = start.sampling
+        has_penalties = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        self._draws_blindly = not (has_penalties or sampling.grammar)
+
         self.arrival = (0, 0)  # the scheduler's step, and the sequence's number
         self.num_expected = 0  # while it waits: the tokens that it will not have to compute
         self.leader: Leader | None = None
@@ -47,6 +52,14 @@ class Sequence:
     def reuse_limit(self) -> int:
         """How many tokens may come from a cache. The rest must be computed, for their logits."""
         return len(self.scores) if len(self.scores) < self._num_scores else len(self.token_ids) - 1
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether the step after its next draw can be scheduled without knowing that token."""
+        return self._draws_blindly and len(self.token_ids) + 1 < self.final_length
+
+    def draw(self, position: int) -> Draw:
+        return Draw(self.sampling, self.choice, position, self.token_ids, self.num_prompt_tokens)
 
     def targets(self, start: int, end: int) -> "array[int]":
         """The prompt tokens that computing from `start` to `end` has to score."""

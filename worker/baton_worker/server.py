@@ -70,7 +70,7 @@ class Server:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             if self._intake:
-                self._intake.engine.watchdog.tick(_TICK_SECONDS)
+                self._intake.engine.stepper.watchdog.tick(_TICK_SECONDS)
             status, quiet_seconds = self.status(), quiet_seconds + _TICK_SECONDS
             if status != reported or quiet_seconds >= STATUS_SECONDS:
                 reported, quiet_seconds = status, 0.0
@@ -78,7 +78,7 @@ class Server:
 
     @property
     def _is_stalled(self) -> bool:
-        return self._intake is not None and self._intake.engine.watchdog.is_stalled
+        return self._intake is not None and self._intake.engine.stepper.watchdog.is_stalled
 
     def _introduce(self, outbox: Outbox) -> None:
         outbox.has_news.set()

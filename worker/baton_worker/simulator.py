@@ -62,7 +62,8 @@ class Simulator:
     def _pick(self, draw: Draw) -> int:
         """As with a model, the same request gives the same tokens on any path."""
         noise = (draw.sampling.seed, draw.choice) if draw.sampling.temperature else ()
-        number = hash((*noise, len(draw.token_ids), *draw.token_ids[-16:]))
+        prompt_end = draw.token_ids[max(0, draw.num_prompt_tokens - 32) : draw.num_prompt_tokens]
+        number = hash((*noise, draw.position, *prompt_end))
         if draw.allowed is None:
             return self._words[number % len(self._words)]
         allowed = np.flatnonzero(np.unpackbits(draw.allowed.view(np.uint8), bitorder="little"))

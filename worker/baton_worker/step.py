@@ -18,7 +18,8 @@ class Draw(Struct, gc=False):
 
     sampling: Sampling
     choice: int
-    token_ids: Sequence[int]  # prompt and output so far; the new token's position is its length
+    position: int  # of the new token
+    token_ids: Sequence[int]  # prompt and output so far. Only for penalties: without those, the last may be missing
     num_prompt_tokens: int
     allowed: NDArray[np.int32] | None = None  # the grammar's mask: bit `id % 32` of word `id // 32`
 
@@ -42,6 +43,12 @@ class Span(Struct, gc=False):
 class Step(Struct):
     copies: list[tuple[int, int]]  # (from, to) pages, copied in this order before any span runs
     spans: list[Span]
+
+    def continue_from(self, results: list["Result"]) -> None:
+        """Complete a step that was scheduled ahead, with the tokens that the step before it drew."""
+        for span, result in zip(self.spans, results, strict=True):
+            assert result.token_id is not None
+            span.token_ids = [result.token_id]
 
 
 class Result(Struct, gc=False):

@@ -26,8 +26,7 @@ class Peers:
 
     async def ask(self, source: Source, ask: Ask) -> int:
         async with aclosing(self.request(source, ask)) as frames:
-            answers = [msgspec.msgpack.decode(frame, type=int | None) async for frame in frames]
-        return (answers[-1] if answers else None) or 0
+            return sum([msgspec.msgpack.decode(frame, type=int) async for frame in frames])
 
     async def request(self, source: Source, question: Ask | Pull) -> AsyncGenerator[memoryview]:
         envelope, replies = seal_question(self._keyring, source.boot_id, msgspec.msgpack.encode(question))
@@ -42,14 +41,17 @@ class Peers:
                 while length := int.from_bytes(await response.content.readexactly(_LENGTH_BYTES)):
                     if length > 4 * MAX_MESSAGE_BYTES:
                         raise SignatureError("altered")
-                    yield replies.verify(await response.content.readexactly(length))
+                    if body := replies.verify(await response.content.readexactly(length)):
+                        yield body
                 await response.read()  # to its end, so that the connection is used again
         except (aiohttp.ClientError, EOFError, TimeoutError, SignatureError) as error:
             log.warning("A transfer from %s broke off: %r", source.url, error)
 
 
 async def answer(request: web.Request, replies: Replies, bodies: AsyncIterator[bytes]) -> web.StreamResponse:
-    """The answering end. Each frame has its length in front, and a length of zero ends the answer."""
+    """The answering end. Each frame has its length in front, and a length of zero ends the answer.
+    An empty body only says that the worker is still at it.
+    """
     response = web.StreamResponse()
     await response.prepare(request)
     async for body in bodies:

@@ -20,7 +20,7 @@ class Holding:
         self._pool = pool
         self._blocks: list[dict[int, Block]] = [{} for _ in pool.kinds]  # by index, in order
         self._tables = [np.zeros((0, kind.num_pages), np.int32) for kind in pool.kinds]
-        self._copied: list[Block] = []  # held until the step that copies from them has run
+        self._pinned: list[Block] = []  # no longer needed, but for a step that reads them and has yet to end
 
     def resume(self, num_tokens: int) -> list[tuple[int, int]] | None:
         """Take the blocks for going on from `num_tokens`. Returns the kind and index of each that is new and has yet
@@ -68,11 +68,11 @@ class Holding:
             num_pages += kind.num_pages * min(num_blocks, kind.peak_blocks(num_tokens, span_tokens))
         return num_pages
 
-    def prepare(self, end: int, copies: list[tuple[int, int]]) -> list[NDArray[np.int32]] | None:
-        """Get private blocks for computing up to `end`, and return the tables. None, changing nothing, if there is no
-        room. A shared block that has to be written is replaced by a copy, which is added to `copies`.
+    def prepare(self, start: int, end: int, copies: list[tuple[int, int]]) -> list[NDArray[np.int32]] | None:
+        """Get private blocks for computing from `start` to `end`, and return the tables; or None, changing nothing, if
+        there is no room. A shared block that has to be written is replaced by a copy, which is added to `copies`.
         """
-        pool, start, size = self._pool, self.num_computed, self.chain.block_size
+        pool, size = self._pool, self.chain.block_size
         plans = []
         num_pages = 0
         for kind, blocks in zip(pool.kinds, self._blocks, strict=True):
@@ -92,14 +92,18 @@ class Holding:
                 self._put(number, index, pool.allocate(number))
         return [table[: -(-end // size)] for table in self._tables]
 
-    def advance(self, end: int) -> None:
-        """A step has computed up to `end`: offer what is complete, and let go of what is no longer needed."""
+    def advance(self, end: int, is_followed: bool) -> None:
+        """A step has computed up to `end`: offer what is complete, and let go of what is no longer needed.
+        If it `is_followed`, the next step is already running, on the blocks as they were.
+        """
         start, size = self.num_computed, self.chain.block_size
         self.num_computed = end
-        self._release_copied()
+        self._unpin()
         for number, (kind, blocks) in enumerate(zip(self._pool.kinds, self._blocks, strict=True)):
             if kind.divisible:
                 for index in range(start // size, end // size):
+                    if is_followed:
+                        self._pinned.append(self._pool.acquire(blocks[index]))
                     self.commit(number, index)
             elif end in self.snapshots:
                 self.commit(number, end // size - 1)
@@ -108,7 +112,7 @@ class Holding:
 
     def release(self) -> None:
         """Let go of everything, last block first, so that a leaf is evicted before its ancestors."""
-        self._release_copied()
+        self._unpin()
         for blocks in self._blocks:
             while blocks:
                 self._pool.release(blocks.popitem()[1])
@@ -117,12 +121,12 @@ class Holding:
     def _copy(self, source: Block, copies: list[tuple[int, int]]) -> Block:
         copy = self._pool.allocate(source.kind)
         copies.extend(zip(source.pages, copy.pages, strict=True))
-        self._copied.append(source)
+        self._pinned.append(source)
         return copy
 
-    def _release_copied(self) -> None:
-        while self._copied:
-            self._pool.release(self._copied.pop())
+    def _unpin(self) -> None:
+        while self._pinned:
+            self._pool.release(self._pinned.pop())
 
     def _put(self, kind: int, index: int, block: Block) -> None:
         self._blocks[kind][index] = block

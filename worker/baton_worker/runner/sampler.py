@@ -75,7 +75,7 @@ def _forbid(logits: Tensor, draws: Sequence[Draw]) -> None:
     early = [
         (row, token_id)
         for row, draw in enumerate(draws)
-        if len(draw.token_ids) - draw.num_prompt_tokens < draw.sampling.min_tokens
+        if draw.position - draw.num_prompt_tokens < draw.sampling.min_tokens
         for token_id in draw.sampling.stop_token_ids
         if token_id < vocab_size
     ]
@@ -96,7 +96,7 @@ def _picks(draws: Sequence[Draw], vocab_size: int) -> Picks:
         top_k=np.array([min(sampling.top_k or vocab_size, vocab_size) for sampling in samplings], np.int32),
         top_p=np.array([sampling.top_p for sampling in samplings], np.float32),
         min_p=np.array([sampling.min_p for sampling in samplings], np.float32),
-        keys=np.array([noise_key(draw.sampling.seed, draw.choice, len(draw.token_ids)) for draw in draws], np.uint64),
+        keys=np.array([noise_key(draw.sampling.seed, draw.choice, draw.position) for draw in draws], np.uint64),
     )
 
 
