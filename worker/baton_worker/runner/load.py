@@ -14,6 +14,7 @@ from baton_worker.runner import hardware, weights
 from baton_worker.runner.batch import Forward
 from baton_worker.runner.check import StartupCheck
 from baton_worker.runner.config import UnservableError, describe, servable_config, stable_positions
+from baton_worker.runner.fused import fuse
 from baton_worker.runner.general import GeneralForward
 from baton_worker.runner.layout import Layout
 from baton_worker.runner.model_runner import ModelRunner
@@ -41,8 +42,7 @@ def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner
         layout = Layout.plan(*trace_layers(model, num_positions), settings.block_size, dtype)
         kernels = hardware.choose_kernels(device, dtype, (place.shape[-1] for place in layout.attention))
         check = StartupCheck(model, layout, num_positions)
-        forward = _choose_forward(model, layout, kernels)
-        check.verify(forward, kernels.attention)
+        forward = _choose_forward(model, layout, kernels, check)
 
     total_bytes, available_bytes = hardware.memory(device)
     num_pages, max_model_len = capacity.fit(
@@ -65,8 +65,17 @@ def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner
     )
 
 
-def _choose_forward(model: PreTrainedModel, layout: Layout, kernels: hardware.Kernels) -> Forward:
-    return GeneralForward(model, layout, kernels.linear)
+def _choose_forward(model: PreTrainedModel, layout: Layout, kernels: hardware.Kernels, check: StartupCheck) -> Forward:
+    """The fastest path that passes the check."""
+    if fused := fuse(model, kernels.attention):
+        try:
+            check.verify(fused, kernels.attention)
+            return fused
+        except UnservableError:
+            log.warning("The fused path does not reproduce this model, so it runs on the slower general path")
+    general = GeneralForward(model, layout, kernels.linear)
+    check.verify(general, kernels.attention)
+    return general
 
 
 def _num_positions(settings: WorkerSettings, config: PreTrainedConfig) -> int:

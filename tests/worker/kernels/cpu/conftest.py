@@ -1,20 +1,15 @@
 import pytest
 import torch
-from msgspec import structs
 
 from baton_worker.kernels.cpu import target
-
-_HOST = target.host()
-# On any processor: the tiles and bfloat16 operands of AVX-512, and the tiles and float32 operands of AVX2 and NEON.
-_SHAPES = {"wide": {"wide": True, "pairs": True}, "narrow": {"wide": False, "pairs": False}}
+from tests.worker.kernels.shapes import SHAPES
 
 
 def _cases():
-    for name, shape in _SHAPES.items():
+    for name, shape in SHAPES.items():
         for dtype in (torch.float32, torch.bfloat16):
-            is_usual = _HOST.wide == shape["wide"] or dtype == torch.bfloat16
-            marks = () if is_usual else pytest.mark.slow
-            yield pytest.param((structs.replace(_HOST, **shape), dtype), id=f"{name}-{dtype}", marks=marks)
+            is_usual = shape.wide == target.host().wide or dtype == torch.bfloat16
+            yield pytest.param((shape, dtype), id=f"{name}-{dtype}", marks=() if is_usual else pytest.mark.slow)
 
 
 @pytest.fixture(params=list(_cases()))

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from baton_worker.kernels.cpu import linear
-from baton_worker.kernels.cpu.linear import Matrix, PackedLinear
+from baton_worker.kernels.cpu.linear import PackedLinear
+from baton_worker.kernels.cpu.matrix import Matrix
 
 
 def assert_matches_float64(dtype, shape, columns, with_bias, weight_dtype):
@@ -50,9 +51,9 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
 
 def test_weights_are_narrowed_only_without_loss():
     weight = torch.randn(32, 32).bfloat16().float()
-    assert Matrix.pack(weight).data.dtype == torch.bfloat16
+    assert Matrix.pack(weight, None).strips.dtype == torch.bfloat16
     weight[-1, -1] = 1 + 2**-20
-    assert Matrix.pack(weight).data.dtype == torch.float32
+    assert Matrix.pack(weight, None).strips.dtype == torch.float32
 
 
 def test_a_source_of_the_wrong_width_is_refused():

@@ -1,48 +1,46 @@
-"""Files that are costly to make and that all of a user's workers share."""
+"""Files that are costly to make and that all of a user's workers share. Any may be deleted, even while in use."""
 
-import atexit
+import contextlib
 import fcntl
-import functools
-import logging
 import os
-import shutil
-import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-logger = logging.getLogger(__name__)
+_KEEP_SECONDS = 7 * 24 * 3600
 
 
 def cached_file(name: str, make: Callable[[Path], None]) -> Path:
-    """The file of this name. Of the workers that miss it at once, one makes it and the others wait."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton"
-    try:
-        return _make_once(folder / name, make)
-    except OSError as error:
-        logger.warning("Cannot write to %s (%s). Point XDG_CACHE_HOME elsewhere for quicker starts.", folder, error)
-        return _make_once(_temporary_folder() / name, make)
-
-
-def _make_once(path: Path, make: Callable[[Path], None]) -> Path:
+    """The file of this name, or an `OSError`. Of the workers that miss it at once, one makes it and the others wait."""
+    path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton" / name
     if os.access(path, os.R_OK):
+        with contextlib.suppress(OSError):  # a read-only cache is still of use
+            os.utime(path)
         return path
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
         if not path.exists():
-            draft = path.with_suffix(".draft")
-            try:
-                make(draft)
-                with draft.open("rb") as written:
-                    os.fsync(written.fileno())  # or a power cut could leave the name without the content
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            _delete_unused(path.parent)
+            _write(path, make)
+    finally:
+        os.close(folder)
     return path
 
 
-@functools.cache
-def _temporary_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="baton-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def _write(path: Path, make: Callable[[Path], None]) -> None:
+    draft = path.with_name("draft")
+    try:
+        make(draft)
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())  # or a power cut could leave the name without the content
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _delete_unused(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.stat().st_mtime < time.time() - _KEEP_SECONDS:
+            path.unlink()

@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from baton_shared.errors import StartupError
 from baton_worker.kernels.cpu.disk import cached_file
 from baton_worker.kernels.cpu.target import Bundle
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def entry_point(bundle: Bundle) -> int:
@@ -27,13 +28,13 @@ def entry_point(bundle: Bundle) -> int:
 
 def compile_bundle(bundle: Bundle, path: Path) -> None:
     """Write an object file, or assembly if the name ends in `.s`."""
-    logger.info("Compiling the %s kernels for this processor. Later starts reuse them.", bundle.kernels)
+    log.info("Compiling the %s kernels for this processor. Later starts reuse them.", bundle.kernels)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, "-P", "-m", f"{__package__}.source", msgspec.json.encode(bundle).decode(), str(path)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     if result.returncode:
-        logger.error("%s", result.stderr)
+        log.error("%s", result.stderr)
         raise StartupError(f"The CPU kernels did not compile for {bundle.target.cpu}; the compiler's output is above.")
 
 
@@ -44,12 +45,20 @@ def _engine(bundle: Bundle) -> llvm.ExecutionEngine:
     digest = hashlib.sha256(msgspec.json.encode([bundle, version("numba"), version("llvmlite")]))
     for source in [folder / "ops.py", folder / "target.py", *sorted(folder.glob("source/*.py"))]:
         digest.update(source.read_bytes())
-    path = cached_file(f"kernels/{digest.hexdigest()[:32]}.o", functools.partial(compile_bundle, bundle))
+    try:
+        code = cached_file(
+            f"kernels/{digest.hexdigest()[:32]}.o", functools.partial(compile_bundle, bundle)
+        ).read_bytes()
+    except OSError as error:
+        log.warning("Nothing can be cached (%s). Set XDG_CACHE_HOME to start sooner and to share weights.", error)
+        with tempfile.NamedTemporaryFile() as file:
+            compile_bundle(bundle, Path(file.name))
+            code = file.read()
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(bundle.target.triple).create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(str(path))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine

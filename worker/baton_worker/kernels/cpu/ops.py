@@ -41,49 +41,71 @@ class Batch(NamedTuple):
     partials: Floats  # [num_kv_heads, num_entries, group_size, head_size + 16]: weighted values, top score, weight
 
 
-class Normalize(NamedTuple):
-    """RMS norm."""
+STORE, ADD, GATE = range(3)  # how an op's result enters its target
+
+
+class LookUp(NamedTuple):
+    """Columns of a weight, scaled, as rows."""
 
     rows: Cell
-    source: Floats
-    width: int
-    weight: Floats
-    epsilon: float
-    target: Operands
-    target_stride: int
-
-
-STORE, ADD, GATE = range(3)
-
-
-class Project(NamedTuple):
-    """A linear layer. With GATE, strips alternate between gate and up, and `silu(gate) * up` is stored as operands."""
-
-    rows: Cell
-    source: Operands
-    source_stride: int
     weight: Floats  # for each `chunk` of the depth in turn, all strips
     narrow: int  # 1 if the weight is bfloat16
     depth: int
     chunk: int
     num_strips: int
+    columns: Ints
+    scale: float
+    target: Floats
+    target_stride: int
+
+
+class Project(NamedTuple):
+    """A linear layer. With GATE, strips alternate between gate and up, and the target takes operands."""
+
+    rows: Cell
+    weight: Floats  # this and the next four as in `LookUp`
+    narrow: int
+    depth: int
+    chunk: int
+    num_strips: int
+    source: Operands
+    source_stride: int
     bias: Floats
-    ending: int  # STORE, ADD or GATE
+    ending: int
+    linear: float  # the result is `up * gate * sigmoid(linear * gate + cubic * gate**3)`
+    cubic: float
+    target: Floats
+    target_stride: int
+
+
+class Normalize(NamedTuple):
+    """RMS norm. With STORE, the target takes operands."""
+
+    rows: Cell
+    source: Floats
+    source_stride: int
+    width: int
+    weight: Floats
+    epsilon: float
+    ending: int
     target: Floats
     target_stride: int
 
 
 class Rotate(NamedTuple):
-    """In place, for each head: an RMS norm if there is a weight, then rotary embedding if there are angles."""
+    """In place, for each query head and then each key head: an RMS norm if it has a weight, and rotary embedding."""
 
     rows: Cell
     heads: Floats
     stride: int
     num_heads: int
+    num_kv_heads: int
     head_size: int
-    weight: Floats  # [num_heads, head_size]
+    query_weight: Floats
+    key_weight: Floats
     epsilon: float
-    angles: Floats  # [num_rows, 2, head_size]: cosines, then sines
+    angles: Floats  # [num_rows, 2, rotary_size]: cosines, then sines
+    rotary_size: int
 
 
 class Write(NamedTuple):
@@ -144,8 +166,8 @@ class Pick(NamedTuple):
     token_ids: Ints
 
 
-Op = Normalize | Project | Rotate | Write | Attend | Merge | Pick
-KINDS = (Normalize, Project, Rotate, Write, Attend, Merge, Pick)
+Op = LookUp | Normalize | Project | Rotate | Write | Attend | Merge | Pick
+KINDS = (LookUp, Normalize, Project, Rotate, Write, Attend, Merge, Pick)
 
 # A program is rows of int64. The first has the numbers of ops and of threads. Each other has two counters on a cache
 # line of their own, then the op's index in KINDS, then its fields.

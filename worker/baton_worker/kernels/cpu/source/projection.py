@@ -1,6 +1,6 @@
 """Linear layers."""
 
-from baton_worker.kernels.cpu.ops import ADD, GATE, LANES, Project, Rows
+from baton_worker.kernels.cpu.ops import ADD, GATE, LANES, LookUp, Project, Rows
 from baton_worker.kernels.cpu.source.language import (
     BUNDLE,
     Pointer,
@@ -59,8 +59,12 @@ def project(op: Project, task: int, num_tasks: int, num_threads: int) -> None:
             depth = min(op.chunk, op.depth - start)
             left = (op.source + (first_row * op.source_stride + start), op.source_stride)
             shape = (stop_row - first_row, num_strips, depth)
-            here = _place(op, start, strip)
-            after = _place(op, start + depth, strip) if start + depth < op.depth else _place(op, 0, strip + num_strips)
+            here = strip_place(op, start, strip)
+            after = (
+                strip_place(op, start + depth, strip)
+                if start + depth < op.depth
+                else strip_place(op, 0, strip + num_strips)
+            )
             if _ALWAYS_NARROW or op.narrow:
                 pairs = as_bfloats(op.weight)
                 multiply(left, (pairs + here, depth * LANES), (sums, _BLOCK_STRIDE), shape, start > 0, pairs + after)
@@ -72,7 +76,7 @@ def project(op: Project, task: int, num_tasks: int, num_threads: int) -> None:
 
 
 @inline
-def _place(op: Project, start: int, strip: int) -> int:
+def strip_place(op: LookUp | Project, start: int, strip: int) -> int:
     """Where a strip begins in the chunk that begins at depth `start`."""
     return (start * op.num_strips + strip * min(op.chunk, op.depth - start)) * LANES
 
@@ -86,7 +90,9 @@ def _finish(op: Project, sums: Pointer, row: int, column: int, width: int) -> No
         gated = as_operands(op.target) + (row * op.target_stride + column // 2)
         for at in range(0, width // 2, LANES):
             gate = load(sums + 2 * at)
-            store(gated + at, gate * sigmoid(gate) * load(sums + (2 * at + LANES)))
+            store(
+                gated + at, gate * sigmoid((gate * gate * op.cubic + op.linear) * gate) * load(sums + (2 * at + LANES))
+            )
     else:
         target = op.target + (row * op.target_stride + column)
         for at in range(0, width, LANES):

@@ -1,48 +1,91 @@
-"""Norms and rotary embedding."""
+"""Embedding, norms and rotary embedding."""
 
 import math
 
-from baton_worker.kernels.cpu.ops import LANES, Normalize, Rotate
-from baton_worker.kernels.cpu.source.language import Pointer, ceil_div, function, inline, is_given, share
-from baton_worker.kernels.cpu.source.projection import read_rows
-from baton_worker.kernels.cpu.source.vectors import load, spread, store, total
+from baton_worker.kernels.cpu.ops import ADD, LANES, LookUp, Normalize, Rotate
+from baton_worker.kernels.cpu.source.language import (
+    Pointer,
+    as_bfloats,
+    as_ints,
+    as_operands,
+    ceil_div,
+    function,
+    inline,
+    is_given,
+    share,
+)
+from baton_worker.kernels.cpu.source.projection import read_rows, strip_place
+from baton_worker.kernels.cpu.source.vectors import Vector, load, spread, store, total
 
 
 @function
-def count_rowwise(op: Normalize | Rotate, num_threads: int) -> int:
+def count_rowwise(op: LookUp | Normalize | Rotate, num_threads: int) -> int:
     return min(ceil_div(read_rows(op.rows).num_rows, 4), num_threads)
+
+
+@function
+def look_up(op: LookUp, task: int, num_tasks: int, num_threads: int) -> None:
+    first, stop = share(read_rows(op.rows).num_rows, task, num_tasks)
+    for row in range(first, stop):
+        strip, lane = divmod(op.columns[row], LANES)
+        target = op.target + row * op.target_stride
+        for start in range(0, op.depth, op.chunk):
+            place = strip_place(op, start, strip)
+            for at in range(min(op.chunk, op.depth - start)):
+                if op.narrow:
+                    bits = as_bfloats(op.weight)[place + (at // 2 * LANES + lane) * 2 + at % 2]
+                    as_ints(target)[start + at] = bits << 16
+                else:
+                    target[start + at] = op.weight[place + at * LANES + lane]
+                target[start + at] *= op.scale
 
 
 @function
 def normalize(op: Normalize, task: int, num_tasks: int, num_threads: int) -> None:
     first, stop = share(read_rows(op.rows).num_rows, task, num_tasks)
     for row in range(first, stop):
-        _rms_norm(op.source + row * op.width, op.width, op.weight, op.epsilon, op.target + row * op.target_stride)
+        source = op.source + row * op.source_stride
+        factor = _inverse_rms(source, op.width, op.epsilon)
+        for at in range(0, op.width, LANES):
+            value, place = load(source + at) * factor * load(op.weight + at), row * op.target_stride + at
+            if op.ending == ADD:
+                store(op.target + place, value + load(op.target + place))
+            else:
+                store(as_operands(op.target) + place, value)
 
 
 @function
 def rotate(op: Rotate, task: int, num_tasks: int, num_threads: int) -> None:
     first, stop = share(read_rows(op.rows).num_rows, task, num_tasks)
-    half = op.head_size // 2
+    half = op.rotary_size // 2
+    whole = half // LANES * LANES
     for row in range(first, stop):
-        cos = op.angles + row * 2 * op.head_size
-        sin = cos + op.head_size
-        for index in range(op.num_heads):
-            head = op.heads + (row * op.stride + index * op.head_size)
-            if is_given(op.weight):
-                _rms_norm(head, op.head_size, op.weight + index * op.head_size, op.epsilon, head)
-            if is_given(op.angles):
-                for at in range(0, half, LANES):
-                    front, back = load(head + at), load(head + (half + at))
-                    store(head + at, front * load(cos + at) - back * load(sin + at))
-                    store(head + (half + at), back * load(cos + (half + at)) + front * load(sin + (half + at)))
+        cos = op.angles + row * 2 * op.rotary_size
+        sin = cos + op.rotary_size
+        for index in range(op.num_heads + op.num_kv_heads):
+            front = op.heads + (row * op.stride + index * op.head_size)
+            back = front + half
+            weight = op.query_weight if index < op.num_heads else op.key_weight
+            if is_given(weight):
+                factor = _inverse_rms(front, op.head_size, op.epsilon)
+                for at in range(0, op.head_size, LANES):
+                    store(front + at, load(front + at) * factor * load(weight + at))
+            for at in range(0, whole, LANES):
+                x, y = _turn(load(front + at), load(back + at), load(cos + at), load(sin + at))
+                store(front + at, x)
+                store(back + at, y)
+            for at in range(whole, half):
+                front[at], back[at] = _turn(front[at], back[at], cos[at], sin[at])
 
 
 @inline
-def _rms_norm(source: Pointer, width: int, weight: Pointer, epsilon: float, target: Pointer) -> None:
+def _turn(x: Vector, y: Vector, cos: Vector, sin: Vector) -> tuple[Vector, Vector]:
+    return x * cos - y * sin, y * cos + x * sin
+
+
+@inline
+def _inverse_rms(source: Pointer, width: int, epsilon: float) -> float:
     squares = spread(0.0)
     for at in range(0, width, LANES):
         squares += load(source + at) * load(source + at)
-    factor = 1 / math.sqrt(total(squares) / width + epsilon)
-    for at in range(0, width, LANES):
-        store(target + at, load(source + at) * factor * load(weight + at))
+    return 1 / math.sqrt(total(squares) / width + epsilon)

@@ -64,6 +64,7 @@ def _also_running(kind: Any, count: Callable[..., int], work: Callable[..., None
 
 _SAMPLING: list[Any] = [(ops.Pick, sampling.count_pick, sampling.pick)]
 _MODEL: list[Any] = [
+    (ops.LookUp, rowwise.count_rowwise, rowwise.look_up),
     (ops.Normalize, rowwise.count_rowwise, rowwise.normalize),
     (ops.Rotate, rowwise.count_rowwise, rowwise.rotate),
     (ops.Write, attention.count_write, attention.write),

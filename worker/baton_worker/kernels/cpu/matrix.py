@@ -1,0 +1,102 @@
+"""A linear layer's weight, laid out for the kernels."""
+
+from pathlib import Path
+from typing import Self
+
+import torch
+import xxhash
+from msgspec import Struct
+from torch import Tensor
+from torch.nn.functional import pad
+
+from baton_worker.kernels.cpu import ops, target
+from baton_worker.kernels.cpu.disk import cached_file
+from baton_worker.kernels.cpu.ops import LANES
+from baton_worker.kernels.cpu.program import Cell, Program
+from baton_worker.kernels.cpu.target import Bundle
+
+_FORMAT = 1
+_MIN_SHARED_BYTES = 1 << 18
+
+
+class Matrix(Struct, frozen=True):
+    """Padded with zeros to whole strips and to an even depth."""
+
+    strips: Tensor
+    bias: Tensor | None  # float32
+    num_columns: int
+    depth: int
+    chunk: int
+
+    @classmethod
+    def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
+        """From `[columns, depth]`. Values that bfloat16 holds exactly stay in it, which halves what a step reads."""
+        num_columns = len(weight)
+        weight = _narrowed(weight.detach().contiguous())
+        if weight.shape[1] % 2 or num_columns % LANES:
+            weight = pad(weight, (0, weight.shape[1] % 2, 0, -num_columns % LANES))
+        if bias is not None:
+            bias = pad(bias.detach().float(), (0, -num_columns % LANES))
+        depth = weight.shape[1]
+        # Even shares of the depth, short enough for a tile's strips to stay in the first-level cache.
+        num_chunks = -(-depth // (320 if target.host().wide else 768))
+        chunk = -(-depth // (2 * num_chunks)) * 2
+        strips = (_to_strips if weight.nbytes < _MIN_SHARED_BYTES else _to_shared_strips)(weight, chunk)
+        return cls(strips, bias, num_columns, depth, chunk)
+
+    @property
+    def num_strips(self) -> int:
+        return -(-self.num_columns // LANES)
+
+    def project(
+        self, rows: Cell, source: Tensor, ending: int, result: Tensor, activation: tuple[float, float] = (0.0, 0.0)
+    ) -> ops.Project:
+        return ops.Project(
+            rows, *self._fields(), source, source.stride(0), self.bias, ending, *activation, result, result.stride(0)
+        )
+
+    def look_up(self, rows: Cell, columns: Tensor, scale: float, result: Tensor) -> ops.LookUp:
+        """The weight as an embedding, so that a model whose head is tied to it holds it once."""
+        indices = columns.numpy()
+        if not 0 <= indices.min() <= indices.max() < self.num_columns:
+            raise IndexError(f"A token id is outside the embedding's {self.num_columns}.")
+        return ops.LookUp(rows, *self._fields(), indices.astype("int32"), scale, result, result.stride(0))
+
+    def multiply(self, bundle: Bundle, source: Tensor) -> Tensor:
+        """From rows of the bundle's operands to new rows of float32."""
+        result = torch.empty(len(source), self.num_strips * LANES, dtype=torch.float32)
+        Program(bundle, [self.project(Cell(ops.Rows(len(source))), source, ops.STORE, result)]).run()
+        return result[:, : self.num_columns].contiguous() if self.num_columns % LANES else result
+
+    def _fields(self) -> tuple[Tensor, int, int, int, int]:
+        return self.strips, self.strips.dtype == torch.bfloat16, self.depth, self.chunk, self.num_strips
+
+
+def _narrowed(weight: Tensor) -> Tensor:
+    if weight.dtype == torch.float32 and not weight.numpy().view("<u2")[:, ::2].any():
+        return weight.bfloat16()
+    return weight
+
+
+def _to_strips(weight: Tensor, chunk: int) -> Tensor:
+    words = weight.view(torch.int32).unflatten(0, (-1, LANES))
+    parts = words.split(chunk * weight.element_size() // 4, dim=2)
+    strips = torch.empty(words.numel(), dtype=torch.int32)
+    for part, place in zip(parts, strips.split([part.numel() for part in parts]), strict=True):
+        place.view(len(words), -1, LANES).copy_(part.transpose(1, 2))
+    return strips.view(weight.dtype)
+
+
+def _to_shared_strips(weight: Tensor, chunk: int) -> Tensor:
+    """Mapped from a file that is named for its content, so that a host's workers hold one copy between them."""
+
+    def write(path: Path) -> None:
+        path.write_bytes(_to_strips(weight, chunk).view(torch.uint8).numpy().data)
+
+    digest = xxhash.xxh3_128(f"{_FORMAT} {weight.dtype} {weight.shape} {chunk}".encode())
+    digest.update(weight.view(torch.uint8).numpy().data)
+    try:
+        path = cached_file(f"matrices/{digest.hexdigest()}", write)
+    except OSError:
+        return _to_strips(weight, chunk)
+    return torch.from_file(str(path), shared=False, size=weight.numel(), dtype=weight.dtype)
