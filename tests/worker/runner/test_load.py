@@ -13,6 +13,7 @@ from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
 from baton_worker.runner import load as loading
 from baton_worker.runner import weights
+from baton_worker.runner.fused import FusedForward
 from tests import checkpoints
 from tests.checkpoints import DENSE
 from tests.steps import load
@@ -88,9 +89,7 @@ def test_a_faint_leak_between_packed_sequences_is_found(llama, dtype, monkeypatc
         return hidden_states + 1e-6 * torch.nn.functional.pad(hidden_states, (0, 0, 1, -1))
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", leaky)
-    monkeypatch.setattr(
-        loading, "_choose_forward", lambda model, layout, _: loading.GeneralForward(model, layout, None)
-    )
+    monkeypatch.setattr(loading, "fuse", lambda *_: None)
     assert "leak" in refusal(llama, dtype=dtype)
 
 
@@ -103,11 +102,10 @@ def test_a_faint_leak_between_packed_sequences_is_found(llama, dtype, monkeypatc
     ],
 )
 def test_a_forward_path_with_a_fault_is_refused(llama, fault, dtype, monkeypatch):
-    def choose_faulty(*arguments, choose=loading._choose_forward):
-        forward = choose(*arguments)
-        return lambda batch: (fault(batch), forward(batch))[1]
-
-    monkeypatch.setattr(loading, "_choose_forward", choose_faulty)
+    for path in (FusedForward, loading.GeneralForward):
+        monkeypatch.setattr(
+            path, "__call__", lambda self, batch, run=path.__call__: (fault(batch), run(self, batch))[1]
+        )
     assert "differ from its own forward pass" in refusal(llama, dtype=dtype)
 
 
@@ -157,9 +155,7 @@ def test_shards_load_and_a_missing_one_is_refused(llama, tmp_path):
     assert "damaged" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("cache", ["a folder", "unwritable"])
-def test_the_fingerprint_follows_every_bit_of_the_weights_and_nothing_else(llama, cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path if cache == "a folder" else llama / "config.json"))
+def test_the_fingerprint_follows_every_bit_of_the_weights_and_nothing_else(llama, tmp_path):
     copy = shutil.copytree(llama, tmp_path / "copy")
     original = load(llama).weights
     assert load(copy).weights == load(llama).weights == original

@@ -4,9 +4,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers.masking_utils import create_causal_mask
 from transformers.models.gemma2 import modeling_gemma2
 
+from baton_worker.kernels.reference.attention import ReferenceAttention
+from baton_worker.kernels.reference.sampling import pick
+from baton_worker.runner import hardware
 from baton_worker.runner.model_runner import SCORED_ROWS
 from baton_worker.step import Step
 from tests import checkpoints
@@ -48,6 +52,11 @@ def test_the_checkpoint_would_show_a_wrong_block(folder):
 
 def test_prompts_cut_anywhere_and_batched_score_as_in_transformers(folder, runner):
     assert_scores_match(folder, runner)
+
+
+def test_the_general_path_on_plain_torch_kernels_scores_as_in_transformers(folder, monkeypatch):
+    monkeypatch.setattr(hardware, "choose_kernels", lambda *_: hardware.Kernels(ReferenceAttention, pick))
+    assert_scores_match(folder, load(folder))
 
 
 def test_greedy_output_is_that_of_transformers_after_a_hand_off(folder, runner):
@@ -102,6 +111,12 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_ssm": 128, "mamba_d_state": 16, "mamba_ch
         pytest.param(
             "llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, [None], id="dynamic rotary embedding"
         ),
+        pytest.param(
+            "gemma3_text",
+            {"sliding_window": 4096, "max_position_embeddings": 131072},
+            [None, 4096],
+            id="a window far longer than the start-up check",
+        ),
         pytest.param("llama", {"head_dim": 24}, [None], id="heads that the tuned kernel cannot read"),
         pytest.param(
             "deepseek_v3",
@@ -123,6 +138,17 @@ def test_other_shapes_of_model_need_no_code_of_their_own(architecture, config, w
     runner = load(checkpoints.build(architecture, tmp_path, **config))
     assert [kind.window for kind in runner.kinds if kind.divisible] == windows
     assert_scores_match(tmp_path, runner)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "prefix"),
+    [("gemma3", "language_model.model."), ("mistral3", "language_model.model.")]
+    + [(name, "model.language_model.") for name in ("gemma4", "qwen3_5", "qwen3_5_moe")],
+)
+def test_multimodal_checkpoints_are_built_in_their_published_layout(architecture, prefix, tmp_path):
+    names = load_file(checkpoints.build(architecture, tmp_path) / "model.safetensors")
+    assert f"{prefix}embed_tokens.weight" in names
+    assert any("vis" in name for name in names)
 
 
 def test_windows_of_two_sizes_in_one_model(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ class StartupCheck:
         self._cuts = [*_CUTS, (0, *(length - _SHORT + cut for cut in _CUTS[0][1:]))]
 
         random = np.random.default_rng(0)
-        vocab_size = model.get_input_embeddings().weight.shape[0]
+        vocab_size = model.config.vocab_size
         short, long = (
             random.integers(vocab_size, size=(len(_CUTS), _SHORT)),
             random.integers(vocab_size, size=(1, length)),

@@ -26,6 +26,14 @@ class UnservableError(StartupError):
         )
 
 
+class QuantizedError(StartupError):
+    def __init__(self, scheme: str) -> None:
+        super().__init__(
+            f"This checkpoint is quantized ({scheme}). Baton has no kernels for that, and expanding it would take "
+            "several times the memory. Use the model's bfloat16, float16 or float32 checkpoint."
+        )
+
+
 def describe(error: Exception) -> str:
     """A library's error on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
@@ -50,7 +58,8 @@ def servable_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         raise UnservableError(model_type, f"the multimodal layouts served are {', '.join(sorted(_TEXT_INSIDE))}")
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnservableError(model_type, "it is not a decoder-only language model")
-    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not model_class._can_set_attn_implementation():
         raise UnservableError(model_type, "its attention does not go through transformers' AttentionInterface")
     if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnservableError(model_type, f"it has {', '.join(sorted(unknown))} layers")
@@ -68,7 +77,7 @@ def stable_positions(config: PreTrainedConfig) -> int | None:
         for rope in _rope_parameters(config)
         if rope.get("rope_type") == "longrope"
     ]
-    return min(limits, default=getattr(config, "max_position_embeddings", None))
+    return min(filter(None, [*limits, getattr(config, "max_position_embeddings", None)]), default=None)
 
 
 def _rope_parameters(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
@@ -78,11 +87,10 @@ def _rope_parameters(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
 
 
 def _refuse_quantized(checkpoint: Checkpoint) -> None:
-    config = checkpoint.config | checkpoint.text_config
     if (checkpoint.folder / "hf_quant_config.json").is_file():
         raise QuantizedError("modelopt")
     for key in ("quantization_config", "compression_config", "quantization"):
-        if scheme := config.get(key) or checkpoint.config.get(key):
+        if scheme := checkpoint.text_config.get(key) or checkpoint.config.get(key):
             raise QuantizedError(_scheme_name(scheme) if isinstance(scheme, dict) else str(scheme))
 
 
@@ -90,11 +98,3 @@ def _scheme_name(scheme: dict[str, Any]) -> str:
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
         return "bitsandbytes"
     return str(scheme.get("quant_method") or (f"{scheme['bits']}-bit" if "bits" in scheme else "an unnamed method"))
-
-
-class QuantizedError(StartupError):
-    def __init__(self, scheme: str) -> None:
-        super().__init__(
-            f"This checkpoint is quantized ({scheme}). Baton has no kernels for that, and expanding it would take "
-            "several times the memory. Use the model's bfloat16, float16 or float32 checkpoint."
-        )

@@ -55,6 +55,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterabl
         return Kernels(ReferenceAttention, sampling.pick)
     cpu_sampling.load()
     fits = all(cpu_attention.supports(dtype, head_size) for head_size in head_sizes)
+    if not fits:
+        log.warning("The tuned attention kernel cannot read this dtype or head size, so attention will be slow")
     attention = cpu_attention.CpuAttention if fits else ReferenceAttention
     return Kernels(attention, cpu_sampling.pick, PackedLinear if dtype in DTYPES else None)
 

@@ -77,7 +77,7 @@ class BlockStore:
     def _view(self, first: KVPlace, num_layers: int) -> Tensor:
         """`[num_pages, num_layers, *first.shape]`."""
         end = first.offset + num_layers * math.prod(first.shape) * self.layout.dtype.itemsize
-        return self.pool[:, first.offset : end].view(self.layout.dtype).unflatten(1, (num_layers, *first.shape))
+        return self.pool[:, first.offset : end].view(self.layout.dtype).view(len(self.pool), num_layers, *first.shape)
 
     def _pair_up(self, kind: int, pages: Pages, block: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Each run of layers in the pool, and its part of `block`."""

@@ -1,8 +1,9 @@
 """Loads a checkpoint's safetensors into transformers' own model, and fingerprints them."""
 
-import contextlib
 import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -13,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
+from baton_worker.kernels.cpu.disk import cached_file
 from baton_worker.runner.config import QuantizedError, describe
 
 # Where multimodal checkpoints keep their text model. The other towers are never read.
@@ -53,8 +55,7 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dt
     """The text model with its own eager attention, on the host."""
     transformers_logging.set_verbosity_error()  # its report would list every tensor of the towers left out
     transformers_logging.disable_progress_bar()
-    model: PreTrainedModel
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         config=config,
         dtype=dtype,
@@ -65,6 +66,8 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dt
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
+    model: PreTrainedModel = loaded[0]
+    report = loaded[1]
     if unfilled := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
         raise StartupError(
             f"The weights in {checkpoint.folder} do not match config.json: {unfilled[0]} and {len(unfilled) - 1} more "
@@ -82,16 +85,13 @@ def _file_hash(path: Path) -> str:
     """Read once for each version of a file. The change time shows even a rewrite that kept size and mtime."""
     stat = path.stat()
     version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton" / "weights"
-    memo = cache / xxhash.xxh3_128_hexdigest(os.fsencode(version))
-    with contextlib.suppress(OSError):
-        if remembered := memo.read_text():  # empty while another worker writes it
-            return remembered
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(version))
+    return cached_file(f"weights/{name}", partial(_write_hash, path)).read_text()
+
+
+def _write_hash(path: Path, memo: Path) -> None:
     hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
         while chunk := file.read(1 << 22):
             hasher.update(chunk)
-    with contextlib.suppress(OSError):  # a read-only home costs only time
-        cache.mkdir(parents=True, exist_ok=True)
-        memo.write_text(hasher.hexdigest())
-    return hasher.hexdigest()
+    memo.write_text(hasher.hexdigest())

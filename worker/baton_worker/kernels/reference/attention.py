@@ -68,7 +68,8 @@ def _group_tiles(spans: Spans) -> Iterator[tuple[np.ndarray, int]]:
     for begin, end, start in zip(spans.offsets[:-1], spans.offsets[1:], spans.starts, strict=True):
         for row in range(begin, end, _TILE_TOKENS):
             length, earlier = min(_TILE_TOKENS, end - row), start + row - begin
-            tiles.setdefault(length, []).append((length + min(earlier, (spans.window or np.inf) - 1), row))
+            seen = min(earlier, spans.window - 1) if spans.window else earlier
+            tiles.setdefault(length, []).append((length + seen, row))
     for length, pending in tiles.items():
         pending.sort(reverse=True)
         while pending:
