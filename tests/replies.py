@@ -1,6 +1,7 @@
 """Replies as real templates write them, and as a model that draws at random under a grammar would."""
 
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -21,7 +22,9 @@ GRANITE_3 = """
 <|start_of_role|>{{ message.role }}<|end_of_role|>
 {%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif -%}
 {{ message.content }}
-{%- if message.tool_calls %}<|tool_call|>{{ message.tool_calls | map(attribute="function") | list | tojson }}{% endif -%}
+{%- if message.tool_calls -%}
+<|tool_call|>{{ message.tool_calls | map(attribute="function") | list | tojson }}
+{%- endif -%}
 <|end_of_text|>
 {%- endfor -%}
 {%- if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif -%}
@@ -41,11 +44,18 @@ def object_of(optional=(), **properties):
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
+def _source(name):
+    if name.startswith("dsml_"):  # trl lacks DeepSeek V3.2 and V4, which differ from V4.1 in the names of these tags
+        source = real_template("deepseekv4_1_flash").replace(" calls>", f"{name.removeprefix('dsml_')}>")
+        return re.sub(r" (invoke|parameter)(?=>| name=)", r"\1", source)
+    return GRANITE_3 if name == "granite3" else real_template(name)
+
+
 class Model:
     """A template with a small tokenizer. `tokens` says what its markers are: "usual", "special" or "spelled"."""
 
     def __init__(self, name, tokens):
-        self.source = GRANITE_3 if name == "granite3" else real_template(name)
+        self.source = _source(name)
         self._takes_json_text = name.startswith("deepseekv3")
         more = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_value>", "\uff5cDSML\uff5c"]
         known = "" if tokens == "spelled" else self.source + "<|constrain|>" * (name == "gptoss")
@@ -106,7 +116,7 @@ class Model:
         """Tokens that end a string or a part are favoured, so that walks end."""
         texts = [self.tokenizer.decode([i], skip_special_tokens=False) for i in range(self.tokenizer.get_vocab_size())]
         is_added = self.tokenizer.get_added_tokens_decoder()
-        favoured = {text: 25.0 for text in '"]},)<\n'} | {"e": 0.02, "E": 0.02, "\ufffd": 0.05}
+        favoured = dict.fromkeys('"]},)<>/:=\n', 25.0) | {"e": 0.02, "E": 0.02, "\ufffd": 0.05}
         return np.array([25.0 if i in is_added else favoured.get(text, 1.0) for i, text in enumerate(texts)])
 
     def walk(self, plan, matcher, rng):
@@ -128,7 +138,7 @@ class Model:
                 return self.tokenizer.decode(kept, skip_special_tokens=False)
             token_ids.append(token_id)
             matcher.consume([token_id])
-        raise AssertionError(f"no end to {self.tokenizer.decode(token_ids[:500], skip_special_tokens=False)!r}")
+        raise AssertionError(f"no end to {self.tokenizer.decode(token_ids[-500:], skip_special_tokens=False)!r}")
 
 
 _SPELLINGS = [
@@ -154,9 +164,9 @@ def model(name, tokens="usual"):
 def parse(plan, pieces):
     """The reasoning, the text and the calls of a reply."""
     parser = plan.parser()
-    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish() if parser else None
-    if events is None:
+    if parser is None:
         return "", "".join(pieces), []
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
     assert all(event.text for event in events if not isinstance(event, ToolCall))
     reasoning, text = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text))
     return reasoning, text, [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, ToolCall)]

@@ -14,7 +14,7 @@ from baton_router.parsing.syntax import Pairs
 
 Schema = dict[str, Any]
 
-MAX_PROPERTIES = 500
+MAX_PROPERTIES = 500  # in one tool: each is a rule that leads to the next, and llguidance follows them by recursion
 
 _UNIONS = {"$ref", "anyOf", "oneOf", "allOf"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -58,6 +58,7 @@ class PairGrammar:
         self._pairs = pairs
         self._root = standalone(parameters, parameters)
         self._values: dict[str, str] = {}  # rule names by schema, so that a recursive schema ends
+        self._num_properties = 0
         check(f"start: {json_source(self._root)}")  # from here on it is well-formed, and each oneOf is disjoint
 
     def arguments(self) -> str:
@@ -85,8 +86,9 @@ class PairGrammar:
         others = schema.get("additionalProperties", "properties" not in schema)
         properties = dict(schema.get("properties", {}))
         properties |= {key: schema.get("additionalProperties", True) for key in required if key not in properties}
-        if len(properties) > MAX_PROPERTIES:
-            raise SchemaError(f"an object has more than {MAX_PROPERTIES} properties")
+        self._num_properties += len(properties)
+        if self._num_properties > MAX_PROPERTIES:
+            raise SchemaError(f"there are more than {MAX_PROPERTIES} properties")
 
         # From the last pair backwards: `first` is what may follow when no pair is written yet, `rest` when one is.
         lark, separator = self._lark, literal(self._pairs.separator)

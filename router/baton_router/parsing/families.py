@@ -112,7 +112,7 @@ MISTRAL = CallSyntax(
     signs=("[TOOL_CALLS]", "[ARGS]"),
     opens=("[TOOL_CALLS]",),
     close=None,
-    wrappers=("[CALL_ID]",),
+    wrappers=("[CALL_ID]",),  # a special token that has to reach the parser, or the id would join the name
     **_json(rf"\s*{_NAMED}(?:\[CALL_ID\]\w*)?\[ARGS\]"),
     begin="[TOOL_CALLS]",
     forms=("NAME[ARGS]ARGUMENTS",),

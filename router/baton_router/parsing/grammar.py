@@ -90,7 +90,7 @@ class _ReplyGrammar:
             if syntax.pairs:
                 arguments = PairGrammar(lark, syntax.pairs, schema).arguments()
             else:
-                as_object = {"allOf": [schema], "type": "object"}
+                as_object: dict[str, Any] = {"allOf": [schema], "type": "object"}
                 if syntax.bare:  # as JSON throughout, so that the lexer can tell it from an answer in JSON
                     properties = {"name": {"const": name}, syntax.bare: as_object}
                     as_object = _NO_ARGUMENTS | {"properties": properties, "required": list(properties)}

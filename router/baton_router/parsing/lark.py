@@ -18,6 +18,7 @@ MAX_BYTES = 2**19
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 
+_ANY_BYTES = r"~/[^\s\S]/"
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}  # unbounded, a model can write whitespace for ever
 _PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n {0,9}\d+ \| .*", re.DOTALL)
 
@@ -37,7 +38,8 @@ def either(options: Iterable[str], joint: str = " | ") -> str:
 def text_without(texts: Iterable[str]) -> str:
     """A terminal's body, for any text that holds none of these."""
     found = " | ".join(map(literal, sorted(set(texts))))
-    return f"({ANY_TEXT} & ~({ANY_TEXT} ({found}) {ANY_TEXT}))" if found else ANY_TEXT
+    # With any bytes at the end, not any text, llguidance sees at once that a match is lost, and does not search on.
+    return f"({ANY_TEXT} & ~({ANY_TEXT} ({found}) {_ANY_BYTES}))" if found else ANY_TEXT
 
 
 def json_source(schema: dict[str, Any]) -> str:
@@ -61,6 +63,11 @@ class Lark:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._num_bytes = 0
+
+    def reserve(self) -> str:
+        """The name of a rule that may refer to itself, to be defined later."""
+        self._lines.append("")
+        return f"r{len(self._lines) - 1}"
 
     def define(self, name: str, body: str) -> str:
         self._lines.append(f"{name}: {body}")
@@ -100,8 +107,3 @@ class Lark:
         if (prefix, body) not in self._names:
             self._names[prefix, body] = self.define(f"{prefix}{len(self._lines)}", body)
         return self._names[prefix, body]
-
-    def reserve(self) -> str:
-        """The name of a rule that refers to itself, to be defined later."""
-        self._lines.append("")
-        return f"r{len(self._lines) - 1}"

@@ -1,4 +1,4 @@
-"""How one request's replies are read and constrained. The APIs use this and the events, and nothing else here."""
+"""How one request's replies are read and constrained."""
 
 import logging
 from collections.abc import Sequence

@@ -6,6 +6,11 @@ from urllib.parse import unquote
 
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
 
+# llguidance recurses along references, an object's keys and a pattern, and a stack overflow kills the process.
+MAX_PARTS = 5000
+MAX_REFERENCE_DEPTH = 400
+MAX_PATTERN_LENGTH = 2000
+
 _NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "$defs", "definitions", "x-guidance"}
 _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]  # llguidance refuses even these
 _HOLD_NAMED_SCHEMAS = {"properties", "patternProperties"}
@@ -35,34 +40,72 @@ def resolve(root: Any, reference: Any) -> Any:
 
 def standalone(schema: Any, root: Any) -> dict[str, Any]:
     """A part of `root` with what it refers to, and without the notes that constrain nothing."""
-    references: dict[str, int] = {}
-    targets: list[Any] = []
+    return _Extract(root).standalone(schema)
 
-    def copy(node: Any) -> Any:
+
+class _Extract:
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._numbers: dict[str, int] = {}  # by reference
+        self._targets: list[Any] = [None]  # the schema itself, and then each one that is referred to
+        self._reference_depths = [0]  # in each target, of its deepest reference
+        self._num_parts = 0
+
+    def standalone(self, schema: Any) -> dict[str, Any]:
+        self._targets[0] = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        result, *others = [self._copy(target, number, 1) for number, target in enumerate(self._targets)]  # it grows
+        if sum(self._reference_depths) > MAX_REFERENCE_DEPTH:
+            raise SchemaError("it has too many definitions that refer to others")
+        definitions = {str(number): other for number, other in enumerate(others, 1)}
+        return {**result, "$defs": definitions} if definitions else dict(result)
+
+    def _copy(self, node: Any, number: int, depth: int) -> Any:
         if isinstance(node, list):
-            return [copy(item) for item in node]
+            return [self._copy(item, number, depth) for item in node]
+        self._count(None)
         if not isinstance(node, dict):
             return node
         result = {}
         for key, value in node.items():
-            if key in _NOTES or (key, value) in _ALWAYS_TRUE or (key == "$id" and node is root):
+            if key in _NOTES or (key, value) in _ALWAYS_TRUE or (key == "$id" and node is self._root):
                 continue
             if key == "$ref":
-                target = resolve(root, value)
-                if value not in references:
-                    references[value] = len(targets)
-                    targets.append(target)
-                value = f"#/$defs/{references[value]}"
+                self._reference_depths[number] = max(self._reference_depths[number], depth)
+                value = f"#/$defs/{self._number_of(value)}"
             elif key in _HOLD_SCHEMAS:
-                value = copy(value)
+                value = self._copy(value, number, depth + 1)
             elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-                value = {name: copy(item) for name, item in value.items()}
+                value = {name: self._copy(item, number, depth + 1) for name, item in value.items()}
+            else:
+                self._count_members(value)
+            _check_patterns(key, value)
             result[key] = value
         return result
 
-    result = copy(schema) if isinstance(schema, dict) else {"allOf": [schema]}
-    definitions = {str(number): copy(target) for number, target in enumerate(targets)}  # `targets` grows meanwhile
-    return {**result, "$defs": definitions} if definitions else result
+    def _count(self, value: Any) -> None:
+        self._num_parts += 1
+        if self._num_parts > MAX_PARTS:
+            raise SchemaError(f"it has more than {MAX_PARTS} parts")
+        self._count_members(value)
+
+    def _count_members(self, value: Any) -> None:
+        if isinstance(value, dict | list):
+            for member in value.values() if isinstance(value, dict) else value:
+                self._count(member)
+
+    def _number_of(self, reference: Any) -> int:
+        target = resolve(self._root, reference)
+        if reference not in self._numbers:
+            self._numbers[reference] = len(self._targets)
+            self._targets.append(target)
+            self._reference_depths.append(0)
+        return self._numbers[reference]
+
+
+def _check_patterns(keyword: str, value: Any) -> None:
+    patterns = [value] if keyword == "pattern" else value if keyword == "patternProperties" else []
+    if isinstance(patterns, dict | list) and any(len(str(pattern)) > MAX_PATTERN_LENGTH for pattern in patterns):
+        raise SchemaError(f"a pattern is longer than {MAX_PATTERN_LENGTH} characters")
 
 
 def own_types(schema: dict[str, Any]) -> set[str]:

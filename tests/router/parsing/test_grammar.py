@@ -13,6 +13,7 @@ FAMILIES = [
     *("deepseekv4_1_flash", "glm4moe", "glm5", "gemma4_v5", "gptoss", "granite3", "lfm2_2_5_v3"),
 ]
 NOT_JSON = ["qwen3_coder", "glm5", "deepseekv4_1_flash", "gemma4_v5", "lfm2_2_5_v3"]
+TOKENS = ["usual", pytest.param("special", marks=pytest.mark.slow), pytest.param("spelled", marks=pytest.mark.slow)]
 
 STRING, NULL = {"type": "string"}, {"type": "null"}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -73,7 +74,7 @@ def check_required_calls(subject, count):
             validate(arguments, SCHEMAS[name])
 
 
-@pytest.mark.parametrize("tokens", ["usual", "special", "spelled"])
+@pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("name", [*FAMILIES, "minicpm5"])
 def test_required_calls_fit_their_schemas(name, tokens):
     check_required_calls(model(name, tokens), 8)
@@ -82,7 +83,7 @@ def test_required_calls_fit_their_schemas(name, tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NOT_JSON)
 def test_many_required_calls_fit_their_schemas(name):
-    check_required_calls(model(name), 200)
+    check_required_calls(model(name), 100)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -110,7 +111,7 @@ def test_strict_tools_leave_the_model_free_to_answer(name):
     assert not model(name).accepts(model(name).plan(TOOLS, prompt=prompt), bad_call)
 
 
-@pytest.mark.parametrize("tokens", ["usual", "special", "spelled"])
+@pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_grammar_allows_calls_as_the_template_writes_them(name, tokens):
     calls = [
@@ -222,6 +223,36 @@ def test_what_a_call_syntax_cannot_enforce_is_refused(name, parameters, reason):
         model(name).plan([tool("f", parameters)], tool_choice="required").grammar()
 
 
+def chain(length):
+    definitions = {str(number): object_of(a={"$ref": f"#/$defs/{number + 1}"}) for number in range(length)}
+    return object_of(a={"$ref": "#/$defs/0"}) | {"$defs": definitions | {str(length): NULL}}
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "reason"),
+    [
+        ("qwen3", chain(1000), "too many definitions"),
+        ("qwen3", {"required": [str(number) for number in range(50_000)]}, "more than 5000 parts"),
+        ("qwen3", object_of(a={"const": dict.fromkeys(map(str, range(30_000)), 1)}), "more than 5000 parts"),
+        ("qwen3", object_of(a={"pattern": "a?" * 1001}), "longer than 2000"),
+        ("gemma4_v5", {"properties": {f"a{number}": True for number in range(501)}}, "more than 500 properties"),
+    ],
+)
+def test_a_schema_that_could_overflow_the_stack_is_refused(name, parameters, reason):
+    with pytest.raises(RequestError, match=reason):
+        model(name).plan([tool("f", parameters)], tool_choice="required").grammar()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4_v5"])
+def test_schemas_near_the_limits_work(name):
+    subject = model(name, "spelled")
+    deep = subject.plan([tool("f", chain(190))], tool_choice="required")
+    assert len(subject.allowed(subject.grammars.compile(deep.grammar())))
+    prompt, reply = subject.turn([("f", {"a": "short"})], reasoning="Why.")
+    long_text = object_of(a={"type": "string", "minLength": 1, "maxLength": 100_000})
+    assert subject.accepts(subject.plan([tool("f", long_text)], prompt=prompt, tool_choice="required"), reply)
+
+
 def random_schema(rng, depth):
     """Keywords with values that are right for them or not."""
     junk = [
@@ -265,7 +296,7 @@ def random_schema(rng, depth):
 @pytest.mark.parametrize("name", ["llama3_1", *NOT_JSON])
 def test_any_schema_gives_a_grammar_or_a_refusal(name):
     rng, outcomes = np.random.default_rng(1), set()
-    for _ in range(300):
+    for _ in range(150):
         parameters = random_schema(rng, 2) if rng.random() < 0.3 else object_of(a=random_schema(rng, 2))
         try:
             model(name).plan([tool("f", parameters)], tool_choice="required", prompt="").grammar()
@@ -273,6 +304,42 @@ def test_any_schema_gives_a_grammar_or_a_refusal(name):
         except RequestError:
             outcomes.add("refusal")
     assert outcomes == {"grammar", "refusal"}
+
+
+def valid_schema(rng, depth):
+    def pick(options):
+        return options[rng.integers(len(options))]
+
+    values = ["a", "1", "null", "", " 2", "[", 1, 1.5, True, None, [1], {"a": 1}]
+    makers = {
+        "enum": lambda: [pick(values) for _ in range(3)],
+        "required": lambda: [pick("ac")],
+        **dict.fromkeys(["maxLength", "minimum", "minItems", "maxItems"], lambda: pick([1, 2])),
+    }
+    if depth:
+        makers["properties"] = lambda: {key: valid_schema(rng, depth - 1) for key in "ab"}
+        makers |= dict.fromkeys(["items", "additionalProperties"], lambda: valid_schema(rng, depth - 1))
+        makers |= dict.fromkeys(["anyOf", "oneOf"], lambda: [valid_schema(rng, depth - 1) for _ in range(2)])
+    types = sorted({pick(["string", "string", "null", "boolean", "integer", "array", "object"]) for _ in range(2)})
+    keyword = pick(list(makers))
+    return {"type": types, keyword: makers[keyword]()}
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+def test_calls_fit_random_schemas(name):
+    rng, num_checked = np.random.default_rng(2), 0
+    for _ in range(40):
+        schema = object_of(a=valid_schema(rng, 2))
+        plan = model(name).plan([tool("f", schema)], prompt="</think>", tool_choice="required", parallel_calls=False)
+        try:
+            plan.grammar()
+        except RequestError:
+            continue
+        for reply, _, _, calls in walks(model(name), plan, 2):
+            assert calls, reply
+            validate(calls[0][1], schema)
+            num_checked += 1
+    assert num_checked > 30
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ FAMILIES = {
     "deepseekv3_v2": "DeepSeek V3",
     "deepseekv3_v5": "DeepSeek V3.1",
     "deepseekv4_1_flash": "DeepSeek DSML",
+    "dsml_function_calls": "DeepSeek DSML",
+    "dsml_tool_calls": "DeepSeek DSML",
     "glm4moe": "GLM",
     "glm5": "GLM",
     "gemma4": "Gemma 4",
@@ -30,7 +32,7 @@ FAMILIES = {
     "lfm2_2_5_v3": "LFM2",
 }
 ONE_CALL = ("llama3", "gptoss")
-# These describe tools, or write calls only in a form of history that no API sends.
+# These leave out the calls of a turn whose content is a string.
 WRITE_NO_CALLS = {"lfm2", "lfm2_v3", "smollm3", "smollm3_v2", "deepseek_r1_distill", "deepseek_r1_distill_v2"}
 WRITE_NO_CALLS |= {"deepseekv3_v3"}
 KNOWN = [name for name in TEMPLATE_NAMES if detect_family(real_template(name)).calls is not UNKNOWN]
@@ -278,7 +280,6 @@ def test_an_unknown_syntax_is_logged_once_and_strict_tools_are_refused(caplog):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_long_call_full_of_markers_is_read(name):
-    """Work that grew with the square of the length would run into the test's time limit."""
     text = "".join(f"{marker} x" for marker in detect_family(model(name).source).markers) * 5000
     prompt, reply = model(name).turn([("write", {"text": text})])
     pieces = [reply[at : at + 16] for at in range(0, len(reply), 16)]
