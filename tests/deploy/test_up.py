@@ -162,3 +162,14 @@ def test_a_model_is_downloaded_once_with_progress_and_then_served_offline(hub, t
     with up(tmp_path, "gated/tiny", "--context", 0, variables=hub.variables | {"HF_HUB_OFFLINE": "1"}) as fleet:
         assert fleet.run_curl_line()["usage"]["completion_tokens"]
     assert sorted(hub.downloads) == sorted(path.name for path in tiny_model.iterdir())
+
+
+@pytest.mark.slow
+def test_the_public_port_can_speak_tls(tmp_path, tiny_model):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    subject = ["-subj", "/CN=baton", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, "-out", cert, "-keyout", key]
+    subprocess.run(make, check=True)
+    with up(tmp_path, tiny_model, "--context", 0, "--tls-cert", cert, "--tls-key", key, *SIMULATED) as fleet:
+        assert fleet.url.startswith("https://")
+        assert fleet.run_curl_line({"CURL_CA_BUNDLE": str(cert)})["usage"]["completion_tokens"]
