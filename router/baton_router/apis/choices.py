@@ -1,5 +1,6 @@
 """What Chat Completions and Completions share: a body that asks for choices, and a reply that lists them."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
@@ -66,6 +67,7 @@ class ChoicesReply(ABC):
     def __init__(self, exchange: Exchange, body: ChoicesBody, model: str, answer: Answer) -> None:
         self._answer = answer
         self._vocabulary = exchange.service.vocabulary
+        self._with_logprobs = answer.jobs[0].sampling.num_logprobs is not None
         self._with_token_ids = bool(body.return_token_ids)
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
@@ -79,18 +81,19 @@ class ChoicesReply(ABC):
     def _whole_choice(self, total: Delta) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _chunk_choice(self, delta: Delta) -> dict[str, Any] | None:
-        """None if there is nothing to tell yet."""
+    def _chunk_choice(self, delta: Delta) -> dict[str, Any]: ...
 
     async def whole(self, totals: list[Delta]) -> dict[str, Any]:
-        choices = [self._whole_choice(total) for total in totals]
+        lazy = map(self._whole_choice, totals)
+        # Listing a whole answer's logprobs takes long enough to hold up other streams.
+        choices = await asyncio.to_thread(list, lazy) if self._with_logprobs else list(lazy)
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def step(self, deltas: list[Delta]) -> bytes:
         chunks = []
         for delta in deltas:
-            if choice := self._chunk_choice(delta):
-                chunks.append(data_event({**self._head, "choices": [choice]}))
+            if delta.events or delta.finish or self._with_logprobs or self._with_token_ids:
+                chunks.append(data_event({**self._head, "choices": [self._chunk_choice(delta)]}))
         return b"".join(chunks)
 
     async def end(self) -> bytes:

@@ -74,10 +74,8 @@ class _Reply(ChoicesReply):
         self._offsets: dict[int, int] = {}  # of the next token of each choice that has begun
         self._readers: dict[int, Detokenizer] = {}
 
-    def _chunk_choice(self, delta: Delta) -> dict[str, Any] | None:
-        if delta.events or delta.finish or self._body.logprobs is not None or self._with_token_ids:
-            return self._whole_choice(delta)
-        return None
+    def _chunk_choice(self, delta: Delta) -> dict[str, Any]:
+        return self._whole_choice(delta)
 
     def _whole_choice(self, total: Delta) -> dict[str, Any]:
         delta = Delta(total.choice, [], [], Finish("length")) if self._body.max_tokens == 0 else total
@@ -105,7 +103,7 @@ class _Reply(ChoicesReply):
         return text, frozenset(token_id for token_id in special_ids if self._vocabulary.label(token_id) in text)
 
     def _logprobs(self, choice: int, scored: _Scored) -> dict[str, Any] | None:
-        if self._body.logprobs is None:
+        if not self._with_logprobs:
             return None
         offsets = []
         for token_id, _ in scored:

@@ -26,14 +26,19 @@ class Part(Struct):
     text: str | None = None
     refusal: str | None = None
 
+    def readable(self) -> str | None:
+        """The part's text, if it is of a kind that has any."""
+        if self.type == "refusal":
+            return self.refusal
+        return self.text if self.type in _TEXT_TYPES else None
+
 
 def text_of(part: Part, param: str, images: Images) -> str:
     """`param` is the part's path in the body."""
-    if part.type in _TEXT_TYPES or part.type == "refusal":
-        text = part.refusal if part.text is None else part.text
-        if text is None:
-            raise RequestError(f"{param} has no text.", param=f"{param}.text")
+    if (text := part.readable()) is not None:
         return text
+    if part.type in _TEXT_TYPES:
+        raise RequestError(f"{param} has no text.", param=f"{param}.text")
     medium = _MEDIA.get(part.type)
     if medium is None:
         raise RequestError(f"{param} has the type {part.type[:64]!r}, which Baton cannot read. Send text.", param=param)
@@ -46,10 +51,14 @@ def text_of(part: Part, param: str, images: Images) -> str:
     return f"[There was {medium} here. It was left out, because you can read text only.]"
 
 
-def content_of(content: str | Sequence[Part], param: str, images: Images) -> Content:
+def texts_of(content: str | Sequence[Part], param: str, images: Images) -> list[str]:
     if isinstance(content, str):
-        return content
-    return as_content([text_of(part, f"{param}[{index}]", images) for index, part in enumerate(content)])
+        return [content]
+    return [text_of(part, f"{param}[{index}]", images) for index, part in enumerate(content)]
+
+
+def content_of(content: str | Sequence[Part], param: str, images: Images) -> Content:
+    return as_content(texts_of(content, param, images))
 
 
 def as_content(texts: Sequence[str]) -> Content:

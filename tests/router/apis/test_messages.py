@@ -112,6 +112,17 @@ async def test_a_text_document_is_read(router):
     assert "Notes\n\nBuy milk." in router.prompt
 
 
+async def test_a_tool_that_a_search_found_is_announced(router):
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "1",
+        "content": [{"type": "tool_reference", "tool_name": "get_time"}],
+    }
+    tools = [TOOLS[1] | {"defer_loading": True}]
+    await router.accepted(MESSAGES, tools=tools, messages=[{"role": "user", "content": [found]}])
+    assert '"name": "get_time"' in router.prompt and "The tool get_time can now be called." in router.prompt
+
+
 async def test_advisory_fields_of_the_beta_api_are_accepted(router):
     text = {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
     message = await router.anthropic.beta.messages.create(

@@ -110,6 +110,13 @@ async def test_logprobs_come_with_the_text(router, stream):
     assert all(len(entry.top_logprobs) == 1 for entry in logprobs)
 
 
+async def test_tools_may_come_as_an_item(router):
+    await router.accepted(RESPONSES, tools=TOOLS)
+    item = {"type": "additional_tools", "role": "developer", "tools": TOOLS[1:]}
+    await router.accepted(RESPONSES, tools=TOOLS[:1], input=[item, *HELLO])
+    assert router.job.prompt == router.fleet.jobs[0].prompt
+
+
 async def test_advisory_fields_are_accepted(router):
     advisory = {"client_metadata": {"a": "b"}, "prompt_cache_key": "k", "include": ["reasoning.encrypted_content"]}
     body = await router.accepted(RESPONSES, **advisory, text={"verbosity": "low"}, background=False, truncation="auto")

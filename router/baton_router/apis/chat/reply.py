@@ -19,7 +19,6 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, exchange: Exchange, body: ChatBody, model: str, answer: Answer) -> None:
         super().__init__(exchange, body, model, answer)
-        self._with_logprobs = bool(body.logprobs)
         self._num_calls = [0] * len(answer.choices)
         self._opened = False
 
@@ -46,10 +45,8 @@ class ChatReply(ChoicesReply):
             del call["index"]
         return self._choice(total, "message", message, self._logprobs(total))
 
-    def _chunk_choice(self, delta: Delta) -> dict[str, Any] | None:
-        if delta.events or delta.finish or self._with_logprobs or self._with_token_ids:
-            return self._choice(delta, "delta", self._message(delta), self._logprobs(delta))
-        return None
+    def _chunk_choice(self, delta: Delta) -> dict[str, Any]:
+        return self._choice(delta, "delta", self._message(delta), self._logprobs(delta))
 
     def _message(self, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {}

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from baton_router.apis.body import Unsupported, convert
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, thinking_controls
-from baton_router.apis.turns import Images, Part, Turns, as_content, function_tool, text_of
+from baton_router.apis.turns import Images, Part, Turns, as_content, content_of, function_tool, text_of, texts_of
 from baton_router.parsing.wishes import Wishes
 from baton_router.request import Budget, Conversation, Request, Stops
 from baton_shared.errors import RequestError
@@ -28,9 +28,17 @@ class _Block(Part):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
+    tool_name: str = ""
     title: str | None = None
     source: _Source | str | None = None
     content: Any = None  # its shape depends on the type
+
+    def readable(self) -> str | None:
+        if self.type == "document" and isinstance(self.source, _Source) and self.source.type == "text":
+            return "\n\n".join(filter(None, (self.title, self.source.data)))
+        if self.type == "tool_reference":  # what a tool search found; deferred tools are listed with the others
+            return f"The tool {self.tool_name} can now be called."
+        return super().readable()
 
 
 class _Message(Struct):
@@ -103,7 +111,7 @@ def adapt(body: MessagesBody, images: Images) -> Request:
 
 def conversation_of(body: CountBody, images: Images) -> Conversation:
     turns = Turns()
-    if system := _without_billing_header(_texts(body.system or [], "system", images)):
+    if system := _without_billing_header(texts_of(body.system or [], "system", images)):
         turns.say("system", as_content(system))
     for index, message in enumerate(body.messages):
         param = f"messages[{index}].content"
@@ -132,7 +140,7 @@ def _add_assistant(turns: Turns, content: str | list[_Block], param: str, images
         elif block.type == "thinking":
             turns.think(block.thinking)
         elif block.type != "redacted_thinking":  # only Anthropic can read that
-            turns.answer(_text(block, f"{param}[{index}]", images))
+            turns.answer(text_of(block, f"{param}[{index}]", images))
 
 
 def _add_user(turns: Turns, message: _Message, param: str, images: Images) -> None:
@@ -147,23 +155,11 @@ def _add_user(turns: Turns, message: _Message, param: str, images: Images) -> No
             content = (
                 block.content if isinstance(block.content, str) else convert(block.content or [], list[_Block], where)
             )
-            turns.result(block.tool_use_id, as_content(_texts(content, where, images)))
+            turns.result(block.tool_use_id, content_of(content, where, images))
         else:
-            texts.append(_text(block, f"{param}[{index}]", images))
+            texts.append(text_of(block, f"{param}[{index}]", images))
     if texts or not message.content:
         turns.say(message.role, as_content(texts))
-
-
-def _texts(content: str | list[_Block], param: str, images: Images) -> list[str]:
-    if isinstance(content, str):
-        return [content]
-    return [_text(block, f"{param}[{index}]", images) for index, block in enumerate(content)]
-
-
-def _text(block: _Block, param: str, images: Images) -> str:
-    if block.type == "document" and isinstance(block.source, _Source) and block.source.type == "text":
-        return "\n\n".join(filter(None, (block.title, block.source.data)))
-    return text_of(block, param, images)
 
 
 def _tool(tool: _Tool, param: str) -> dict[str, Any]:

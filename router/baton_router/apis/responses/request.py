@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field
 from baton_router.apis.body import Unsupported, convert
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, effort_controls
 from baton_router.apis.responses.tools import Toolbox, custom_arguments, function_name
-from baton_router.apis.turns import Images, Part, Turns, content_of, text_of
+from baton_router.apis.turns import Images, Part, Turns, content_of, texts_of
 from baton_router.parsing.wishes import Wishes
 from baton_router.request import Budget, NumLogprobs, Request
 from baton_shared.errors import RequestError
@@ -36,6 +36,7 @@ class Item(Struct):
     arguments: Any = None
     input: str = ""
     output: str | list[Part] | None = None
+    tools: list[dict[str, Any]] | None = None
 
 
 class _Reasoning(Struct):
@@ -92,7 +93,11 @@ def adapt(body: ResponsesBody, earlier: Sequence[dict[str, Any]], images: Images
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     if not history and not instructions:
         raise RequestError("input is missing or empty. Send a string or a list of items.", param="input")
-    toolbox = Toolbox(body.tools or [])
+    toolbox = Toolbox()
+    toolbox.offer(body.tools or [], "tools")
+    for index, item in enumerate(items):
+        if item.type == "additional_tools":
+            toolbox.offer(item.tools or [], f"input[{index}].tools")
     injected = effort_controls(body.reasoning.effort if body.reasoning else None)
     with_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     request = Request(
@@ -119,28 +124,24 @@ def _add_item(turns: Turns, item: Item, param: str, images: Images) -> None:
                 param += ".role" if item.role is None else ".content"
                 raise RequestError(f"{param} is missing.", param=param)
             if item.role == "assistant":
-                for text in _texts(item.content, f"{param}.content", images):
+                for text in texts_of(item.content, f"{param}.content", images):
                     turns.answer(text)
             else:
                 turns.say(item.role, content_of(item.content, f"{param}.content", images))
         case "reasoning":
-            for text in _texts(item.content or item.summary or [], f"{param}.content", images):
+            for text in texts_of(item.content or item.summary or [], f"{param}.content", images):
                 turns.think(text)
         case "function_call" | "custom_tool_call":
             arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
             turns.call(item.call_id or "", function_name(item.name, item.namespace), arguments)
         case "function_call_output" | "custom_tool_call_output":
             turns.result(item.call_id or "", content_of(item.output or "", f"{param}.output", images))
+        case "additional_tools":
+            pass  # templates take all tools in one place
         case "item_reference":
             raise RequestError(f"{param} refers to an item. Send the item, or use previous_response_id.", param=param)
         case kind if kind not in _HOSTED_ITEMS:
             raise RequestError(f"{param} has the type {kind[:64]!r}, which Baton cannot read.", param=f"{param}.type")
-
-
-def _texts(content: str | list[Part], param: str, images: Images) -> list[str]:
-    if isinstance(content, str):
-        return [content]
-    return [text_of(part, f"{param}[{index}]", images) for index, part in enumerate(content)]
 
 
 def _wishes(body: ResponsesBody) -> Wishes:

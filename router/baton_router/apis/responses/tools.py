@@ -55,12 +55,14 @@ class Origin(Struct, frozen=True):
 
 
 class Toolbox:
-    def __init__(self, tools: list[dict[str, Any]]) -> None:
+    def __init__(self) -> None:
         self.functions: list[dict[str, Any]] = []
         self.offered: list[dict[str, Any]] = []  # the caller's tools, less those that only OpenAI can run
         self._origins: dict[str, Origin] = {}
+
+    def offer(self, tools: list[dict[str, Any]], within: str) -> None:
         for index, tool in enumerate(tools):
-            param = f"tools[{index}]"
+            param = f"{within}[{index}]"
             match convert(tool, _Typed, param).type:
                 case "function":
                     self._add(convert(tool, _Function, param), None, param)
