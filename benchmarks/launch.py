@@ -26,7 +26,7 @@ async def launch(side: Side, command: str, load: Script, fields: dict[str, Any])
         if await _answers(client):
             raise BenchmarkError(f"{side.url} answers already. Stop that server, so that this one's launch is timed.")
         started = time.perf_counter()
-        with _running(command) as server:
+        with running(command) as server:
             await client.wait_for_answer(_LAUNCH_SECONDS, is_alive=lambda: server.poll() is None)
             figures = {"first_answer_s": time.perf_counter() - started, "idle_mib": memory_mib([server.pid])}
             await load.play(client)
@@ -42,7 +42,7 @@ async def _answers(client: Client) -> bool:
 
 
 @contextlib.contextmanager
-def _running(command: str) -> Iterator[subprocess.Popen[bytes]]:
+def running(command: str) -> Iterator[subprocess.Popen[bytes]]:
     with subprocess.Popen(shlex.split(command), stdin=subprocess.DEVNULL, stdout=sys.stderr) as server:
         try:
             yield server

@@ -31,8 +31,8 @@ class _Peers:
     async def ask(self, source, ask):
         return msgspec.msgpack.decode([answer async for answer in _ENGINES[source].exchange.offer(ask)][-1])
 
-    def request(self, source, pull):
-        return _ENGINES[source].exchange.give(pull)
+    def request(self, source, question):
+        return _ENGINES[source].exchange.answer(question)
 
 
 @asynccontextmanager
@@ -40,7 +40,7 @@ async def running(runner, settings):
     """An engine around `runner`. On leaving, it must hold nothing."""
     with ThreadPoolExecutor(1) as thread:
         engine = Engine(runner, thread, _Peers(), settings)
-        engine.source = Source(str(next(_NUMBERS)), b"")
+        engine.source = Source("", b"%d" % next(_NUMBERS))
         _ENGINES[engine.source] = engine
         try:
             async with asyncio.TaskGroup() as group:

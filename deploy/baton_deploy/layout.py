@@ -1,8 +1,10 @@
 """Decides which members a one-host fleet has, and with which settings. No I/O."""
 
+import logging
 import secrets
 import sys
 from collections.abc import Mapping
+from itertools import cycle, islice
 from typing import Any
 
 from msgspec import Struct
@@ -13,13 +15,22 @@ from baton_deploy.supervisor import Program
 from baton_router.settings import RouterSettings
 from baton_worker.settings import WorkerSettings
 
+logger = logging.getLogger(__name__)
+
 # -P keeps the current folder, and whatever modules lie in it, off the import path.
 _BATON = [sys.executable, "-P", "-m", "baton_deploy"]
+_MOST_FOR_WEIGHTS = 0.75  # of a worker's part of a GPU. Any more leaves steps and the cache next to nothing
+
+
+class Gpus(Struct, frozen=True):
+    total_bytes: list[int]  # of each of the host's
+    weight_bytes: int  # of the model
 
 
 class Layout(Struct, frozen=True):
     router: RouterSettings
     workers: dict[str, WorkerSettings]  # by name
+    spare_devices: list[str] = []  # each as the `device` of a further worker
 
     def programs(self, secret: str) -> list[Program]:
         """The router, then the workers. Settings travel as variables; a worker's name is repeated for `ps`."""
@@ -36,20 +47,44 @@ class Layout(Struct, frozen=True):
         ]
 
 
-def lay_out(up: UpSettings, values: Mapping[str, Any]) -> Layout:
+def lay_out(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = None) -> Layout:
     """`values` are the settings that were given, for the router and the workers alike."""
     router = dict(values)
     if "api_key" in values or "api_keys_file" in values:
         # The supervisor watches /admin/fleet, which any key closes to all but the admin key.
         router.setdefault("admin_key", secrets.token_urlsafe())
-    worker = {**values, "port": 0, "device_sharers": up.device_sharers or up.context + up.generation}
+    worker = {**values, "port": 0}
     if "advertise" not in values:
         # No other host dials these workers, so their relay stays on loopback, which a public certificate does not name.
         worker = {field: value for field, value in worker.items() if field not in ("host", "tls_cert", "tls_key")}
     prefix = up.name or (up.redis and secrets.token_hex(3))
+    common = make_settings(WorkerSettings, values)
+    devices = _devices(common, gpus)
+    members = [("context", number) for number in range(1, _num_context(up, values, common, gpus) + 1)]
+    members += [("generation", number) for number in range(1, up.generation + 1)]
+    taken = list(islice(cycle(devices), len(members)))
     workers = {}
-    for role, count in (("context", up.context), ("generation", up.generation)):
-        for number in range(1, count + 1):
-            name = f"{prefix}-{role}-{number}" if prefix else f"{role}-{number}"
-            workers[name] = make_settings(WorkerSettings, worker | {"role": role, "name": name})
-    return Layout(make_settings(RouterSettings, router), workers)
+    for (role, number), device in zip(members, taken, strict=True):
+        name = f"{prefix}-{role}-{number}" if prefix else f"{role}-{number}"
+        own = {"role": role, "name": name, "device": device, "device_sharers": up.device_sharers or taken.count(device)}
+        workers[name] = make_settings(WorkerSettings, worker | own)
+    return Layout(make_settings(RouterSettings, router), workers, devices[len(members) :])
+
+
+def _devices(settings: WorkerSettings, gpus: Gpus | None) -> list[str]:
+    """Where a worker can go. With tensor parallelism, that is the first of a run of GPUs."""
+    if gpus is None or settings.device not in ("auto", "cuda"):
+        return [settings.device]
+    size = settings.tensor_parallel
+    return [f"cuda:{first}" for first in range(0, len(gpus.total_bytes) - size + 1, size)] or [settings.device]
+
+
+def _num_context(up: UpSettings, values: Mapping[str, Any], settings: WorkerSettings, gpus: Gpus | None) -> int:
+    """A number that was asked for stands, and its workers refuse if they do not fit."""
+    if gpus and gpus.total_bytes and "context" not in values:
+        num_sharers = -(-(up.context + up.generation) // len(_devices(settings, gpus)))
+        room = _MOST_FOR_WEIGHTS * min(gpus.total_bytes) * settings.tensor_parallel
+        if num_sharers > 1 and num_sharers * gpus.weight_bytes > room:
+            logger.warning("The GPUs have no room for a context worker's copy of the model, so it is served unsplit.")
+            return 0
+    return up.context

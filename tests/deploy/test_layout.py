@@ -1,10 +1,29 @@
 from baton_deploy.flags import make_settings
-from baton_deploy.layout import lay_out
+from baton_deploy.layout import Gpus, lay_out
 from baton_deploy.settings import UpSettings
 
 
-def layout_of(**values):
-    return lay_out(make_settings(UpSettings, values), {"model": "m", **values})
+def layout_of(gpus=None, **values):
+    return lay_out(make_settings(UpSettings, values), {"model": "m", **values}, gpus)
+
+
+def places(num_gpus, weight_bytes=16, **values):
+    layout = layout_of(Gpus([80] * num_gpus, weight_bytes), **values)
+    return [(each.role, each.device, each.device_sharers) for each in layout.workers.values()], layout.spare_devices
+
+
+def test_each_worker_gets_its_own_gpus_while_they_last():
+    assert places(3) == ([("context", "cuda:0", 1), ("generation", "cuda:1", 1)], ["cuda:2"])
+    assert places(5, tensor_parallel=2) == ([("context", "cuda:0", 1), ("generation", "cuda:2", 1)], [])
+    assert places(2, context=2)[0] == [("context", "cuda:0", 2), ("context", "cuda:1", 1), ("generation", "cuda:0", 2)]
+    assert places(4, device="cuda:3") == ([("context", "cuda:3", 2), ("generation", "cuda:3", 2)], [])
+
+
+def test_a_model_that_does_not_fit_twice_is_served_unsplit_unless_the_split_was_asked_for(caplog):
+    assert len(places(1, 50, context=1)[0]) == len(places(2, 50)[0]) == len(places(2, 50, tensor_parallel=2)[0]) == 2
+    assert not caplog.text
+    assert places(1, 50)[0] == [("generation", "cuda:0", 1)]
+    assert "unsplit" in caplog.text
 
 
 def test_workers_divide_the_device_between_them():

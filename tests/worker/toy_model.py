@@ -73,6 +73,8 @@ class ToyRunner:
             self.pages[target] = self.pages[source].copy()
         return [self._run(span) for span in step.spans]
 
+    shared = None
+
     def block_bytes(self, kind):
         return 0
 

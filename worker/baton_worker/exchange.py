@@ -3,18 +3,20 @@
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 
 import msgspec
+from msgspec import structs
 
 from baton_shared.block_keys import Chain, path_tokens
-from baton_shared.messages import Ask, CacheFormat, Pull, Source, Start
+from baton_shared.messages import Ask, CacheFormat, Meet, Pull, Question, Source, Start
 from baton_worker import metrics
 from baton_worker.cache.prefixes import longest_prefix, shared_blocks
 from baton_worker.cache.tree import Block, Tree
+from baton_worker.neighbours import Neighbours, Place, copy_blocks
 from baton_worker.pace import Rate
 from baton_worker.scheduler import Scheduler
 from baton_worker.sequence import Sequence
@@ -23,6 +25,10 @@ from baton_worker.transfer import Peers
 
 _POLL_SECONDS = 0.005
 _MIN_TIMED_BLOCKS = 4  # a smaller pull measures only the round trip
+_BLOCKS_PER_COPY = 16  # the event loop waits for each copy, and each wait for a GPU has its own cost
+
+# How many blocks have come, and what fills blocks of the pool with the first of them. That tells how many were good.
+_Delivery = tuple[int, Callable[[list[Block]], int]]
 
 
 class Exchange:
@@ -33,6 +39,7 @@ class Exchange:
         self._runner = runner
         self._scheduler = scheduler
         self._peers = peers
+        self._neighbours = Neighbours()
 
     async def ask(self, source: Source, start: Start) -> int:
         """How many of a request's prompt tokens `source` can give, once it has computed what it is computing."""
@@ -44,10 +51,13 @@ class Exchange:
         paths = [(kind, sequence.chain.path(index, holding.num_computed)) for kind, index in sequence.missing]
         num_tokens = len({index for _, index in sequence.missing}) * self.format.block_size
         try:
-            async with aclosing(self._peers.request(source, Pull(self.format, paths))) as blocks:
-                async for data in blocks:
-                    self._write(holding.block(*sequence.missing[0]), data)
-                    self._scheduler.pulled(sequence)
+            async with aclosing(self._deliveries(source, Pull(self.format, paths))) as deliveries:
+                async for num_come, fill in deliveries:
+                    num_good = fill([holding.block(*place) for place in sequence.missing[:num_come]])
+                    for _ in range(num_good):
+                        self._scheduler.pulled(sequence)
+                    if num_good < num_come:
+                        break
         finally:
             if sequence.missing:  # a sequence that has been removed misses nothing
                 metrics.FAILED_PULLS.inc()
@@ -66,16 +76,26 @@ class Exchange:
         if not paths:
             return
         pull, arriving = Pull(self.format, [(0, path) for path in paths], awaited), iter(paths)
-        async with aclosing(self._peers.request(source, pull)) as blocks:
-            async for data in blocks:
-                if pool.num_available < pool.kinds[0].num_pages:
-                    return
-                block = pool.allocate(0)
+        async with aclosing(self._deliveries(source, pull)) as deliveries:
+            async for num_come, fill in deliveries:
+                blocks = [pool.allocate(0) for _ in range(min(num_come, pool.num_available // pool.kinds[0].num_pages))]
                 try:
-                    self._write(block, data)
-                    block = pool.commit(block, next(arriving), start.tenant)
+                    num_good = fill(blocks) if blocks else 0
+                    blocks[:num_good] = [pool.commit(one, next(arriving), start.tenant) for one in blocks[:num_good]]
                 finally:
-                    pool.release(block)
+                    for block in blocks:
+                        pool.release(block)
+                if num_good < num_come:
+                    return
+
+    def answer(self, question: Question) -> AsyncIterator[bytes]:
+        match question:
+            case Ask():
+                return self.offer(question)
+            case Meet():
+                return self._introduce()
+            case Pull():
+                return self.give(question)
 
     async def offer(self, ask: Ask) -> AsyncIterator[bytes]:
         scheduler = self._scheduler
@@ -91,25 +111,53 @@ class Exchange:
                 yield sign_of_life
 
     async def give(self, pull: Pull) -> AsyncIterator[bytes]:
-        for kind, path in pull.blocks:
-            tree = self._scheduler.pool.trees[kind]
+        trees, num_given = self._scheduler.pool.trees, 0
+        while wanted := pull.blocks[num_given : num_given + (_BLOCKS_PER_COPY if pull.in_place else 1)]:
+            kind, path = wanted[0]
             if pull.awaited:
-                async for sign_of_life in _waiting(partial(self._is_to_come, tree, path, pull.awaited)):
+                async for sign_of_life in _waiting(partial(self._is_to_come, trees[kind], path, pull.awaited)):
                     yield sign_of_life
-            # Found and read with no await between, so it cannot be evicted meanwhile. No step writes a found block.
-            block = tree.find(path)
-            if block is None:
+            # Found and read with no await between, so they cannot be evicted meanwhile. No step writes a found block.
+            blocks = list(filter(None, takewhile(bool, (trees[kind].find(path) for kind, path in wanted))))
+            if not blocks:
                 return
-            yield self._runner.read_block(kind, block.pages, path_tokens(path))
+            if pull.in_place and (shared := self._runner.shared):
+                yield msgspec.msgpack.encode([Place(block.pages, shared.epochs[block.pages[0]]) for block in blocks])
+            else:
+                yield self._runner.read_block(kind, blocks[0].pages, path_tokens(path))
+            num_given += len(blocks)
             await asyncio.sleep(0)  # a fast reader must not keep the loop from its steps
+
+    async def _introduce(self) -> AsyncIterator[bytes]:
+        yield msgspec.msgpack.encode(self._runner.shared and self._runner.shared.introduction)
+
+    async def _deliveries(self, source: Source, pull: Pull) -> AsyncGenerator[_Delivery]:
+        """Through shared memory if `source` is a neighbour, and otherwise in the frames themselves."""
+        pool = self._neighbours.pools.get(source.boot_id)
+        if (shared := self._runner.shared) and source.boot_id not in self._neighbours.pools:
+            answers = [frame async for frame in self._peers.request(source, Meet(self.format))]
+            if not answers:
+                return
+            introduction = msgspec.msgpack.decode(answers[0], type=bytes | None)
+            pool = shared.open(introduction) if introduction else None
+        self._neighbours.keep(source.boot_id, pool)
+        async with aclosing(self._peers.request(source, structs.replace(pull, in_place=pool is not None))) as frames:
+            async for frame in frames:
+                if pool is None:
+                    yield 1, partial(self._write, frame)
+                else:
+                    places = msgspec.msgpack.decode(frame, type=list[Place])
+                    yield len(places), partial(copy_blocks, pool, places)
+                    await asyncio.sleep(0)  # these frames are small, so many may be waiting
 
     def _is_to_come(self, tree: Tree, path: bytes, request_id: str) -> bool:
         sequences = self._scheduler.running + self._scheduler.waiting
         return tree.find(path) is None and any(sequence.request_id == request_id for sequence in sequences)
 
-    def _write(self, block: Block, data: memoryview) -> None:
-        self._runner.write_block(block.kind, block.pages, data)
+    def _write(self, data: memoryview, blocks: list[Block]) -> int:
+        self._runner.write_block(blocks[0].kind, blocks[0].pages, data)
         metrics.PULLED_BLOCKS.inc()
+        return 1
 
 
 async def _waiting(condition: Callable[[], bool]) -> AsyncIterator[bytes]:

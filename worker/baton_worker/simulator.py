@@ -11,7 +11,7 @@ from baton_shared.sampling import Logprobs
 from baton_worker.cache import capacity
 from baton_worker.cache.kinds import Attention, LayerKind
 from baton_worker.settings import WorkerSettings
-from baton_worker.step import Draw, Pages, Result, Span, Step
+from baton_worker.step import Draw, Pages, Result, SharedPool, Span, Step
 
 _DEFAULT_CACHE_TOKENS = 2**19
 _BLOCK = bytes(16)
@@ -22,6 +22,7 @@ _NUM_CANDIDATES = 8192
 class Simulator:
     dtype = "none"
     weights = "simulated"
+    shared: SharedPool | None = None
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, renderer: Renderer) -> None:
         self.kinds: tuple[LayerKind, ...] = (Attention(block_size=settings.block_size),)

@@ -59,6 +59,25 @@ class Result(Struct, gc=False):
     scores: Sequence[Logprobs] = ()  # one for each target
 
 
+class PeerPool(Protocol):
+    """Another worker's pool, mapped into this process."""
+
+    epochs: memoryview
+
+    def copy(self, pages: Sequence[tuple[int, int]]) -> None:
+        """From its pages to this worker's, as `write_block` would. The copies have ended when this returns."""
+
+
+class SharedPool(Protocol):
+    """A runner's pool, as the other workers on its host can reach it."""
+
+    epochs: memoryview  # an integer for each page, which they see too
+    introduction: bytes  # what they need to `open` it
+
+    def open(self, introduction: bytes) -> PeerPool | None:
+        """None if that pool is on another host, or its pages are not like these."""
+
+
 class Runner(Protocol):
     """A loaded and checked model with its KV memory.
 
@@ -72,6 +91,7 @@ class Runner(Protocol):
     dtype: str
     weights: str  # a fingerprint of their values
     vocab_size: int  # of the logits
+    shared: SharedPool | None
 
     def run(self, step: Step) -> list[Result]:
         """One result for each span, in order."""

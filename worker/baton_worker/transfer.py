@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from baton_shared.messages import MAX_MESSAGE_BYTES, Ask, Pull, Source
+from baton_shared.messages import MAX_MESSAGE_BYTES, Ask, Question, Source
 from baton_shared.signing import MAC_BYTES, Keyring, Replies, SignatureError, seal_question
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Peers:
         async with aclosing(self.request(source, ask)) as frames:
             return sum([msgspec.msgpack.decode(frame, type=int) async for frame in frames])
 
-    async def request(self, source: Source, question: Ask | Pull) -> AsyncGenerator[memoryview]:
+    async def request(self, source: Source, question: Question) -> AsyncGenerator[memoryview]:
         envelope, replies = seal_question(self._keyring, source.boot_id, msgspec.msgpack.encode(question))
         timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
         try:

@@ -20,7 +20,7 @@ recurrent_layers = st.builds(RecurrentLayer, st.just("mixer"), st.just(0), st.tu
 def test_blocks_of_every_kind_share_a_pool_without_overlap(attention, recurrent, rng):
     layout = Layout.plan(attention, recurrent, 16, torch.bfloat16)
     num_pages = 2 * sum(kind.num_pages for kind in layout.kinds)
-    store = BlockStore(layout, num_pages, torch.device("cpu"), ReferenceAttention)
+    store = BlockStore.allocate(layout, num_pages, torch.device("cpu"), ReferenceAttention)
     free = rng.sample(range(num_pages), num_pages)
     blocks = [
         (index, tuple(free.pop() for _ in range(kind.num_pages)), torch.randint(256, [store.block_bytes(index)]).byte())

@@ -80,7 +80,7 @@ def longest_sequence(
     max_positions = max_positions or UNLIMITED_POSITIONS
 
     def peak_pages(num_tokens: int) -> int:
-        return sum(kind.num_pages * kind.peak_blocks(num_tokens, settings.step_tokens) for kind in kinds)
+        return sum(kind.num_pages * kind.peak_blocks(num_tokens, settings.step_budget) for kind in kinds)
 
     longest = bisect_right(range(1, max_positions + 1), num_pages, key=peak_pages)
     if longest < 2:

@@ -11,8 +11,10 @@ from baton_worker.cache.tree import Block, Tree
 
 
 class Pool:
-    def __init__(self, kinds: Sequence[LayerKind], num_pages: int) -> None:
+    def __init__(self, kinds: Sequence[LayerKind], num_pages: int, epochs: memoryview | None = None) -> None:
+        """A block's first page has its entry in `epochs` raised when it leaves its tree, so before it is written."""
         self.kinds = kinds
+        self._epochs = epochs
         self.trees = [Tree(kind.divisible) for kind in kinds]
         self.num_pages = num_pages
         self.num_active = 0
@@ -84,6 +86,8 @@ class Pool:
         self._note(block, False)
         del self.trees[block.kind].blocks[block.path]
         block.path = None
+        if self._epochs is not None:
+            self._epochs[block.pages[0]] += 1
         if block.refs == 0:
             del self._cached[block]
             self._free.extend(block.pages)

@@ -1,17 +1,18 @@
 """A step's spans packed into one row of tokens, and the interface of a forward path."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Protocol, Self
 
 import numpy as np
 import torch
-from msgspec import Struct
+from msgspec import Struct, field
 from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_worker.cache.kinds import Attention
-from baton_worker.kernels.paged import Spans
+from baton_worker.kernels.paged import PagedAttention, Spans
+from baton_worker.runner.layout import KVPlace
 from baton_worker.runner.store import BlockStore
 from baton_worker.step import Span
 
@@ -31,6 +32,7 @@ class Batch(Struct, frozen=True):
     wanted: Tensor  # the rows whose logits are needed
     spans: dict[tuple[int, int], Spans]  # by a `KVPlace`'s kind and column
     state_groups: list[StateGroup]
+    plans: dict[tuple[int, int], PagedAttention] = field(default_factory=dict)  # of `spans`, made on first use
 
     @classmethod
     def pack(cls, spans: Sequence[Span], wanted: Sequence[int], store: BlockStore) -> Self:
@@ -60,6 +62,14 @@ class Batch(Struct, frozen=True):
                     groups.append(StateGroup(on_device(rows), on_device(blocks[members]), on_device(fresh)))
         rows = np.array(wanted, np.int64)
         return cls(store, on_device(token_ids), on_device(positions), on_device(rows), columns, groups)
+
+    def paged_layers(self) -> Iterator[tuple[KVPlace, Tensor, PagedAttention]]:
+        """Each attention layer's place, pages and plan, in turn."""
+        for place, pages in zip(self.store.layout.attention, self.store.layer_pages, strict=True):
+            column = place.kind, place.column
+            if column not in self.plans:
+                self.plans[column] = self.store.kernel.plan(self.spans[column], pages)
+            yield place, pages, self.plans[column]
 
 
 class Forward(Protocol):

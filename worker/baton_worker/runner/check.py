@@ -22,7 +22,7 @@ from baton_worker.step import Span
 _CUTS = ((0, 2, 7, 8, 9), (0, 1, 7, 8, 9), (0, 6, 7, 8, 9), (0, 2, 7, 8, 9))
 _SHORT = 9
 # Of a row's error relative to its spread. Rounding stays several times below this; a wrong path is far above.
-_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
 class StartupCheck:
@@ -51,15 +51,21 @@ class StartupCheck:
             self._expected += logits[:, -_SHORT:].float()
         self.vocab_size: int = logits.shape[-1]
 
+    def move(self, layout: Layout, device: torch.device) -> None:
+        """From now on, check a part of the same model on another device."""
+        self._layout, self._device = layout, device
+        self._positions = [positions.to(device) for positions in self._positions]
+        self._expected = [logits.to(device) for logits in self._expected]
+
     def verify(self, forward: Forward, kernel: type[PagedAttention]) -> None:
-        errors = self._errors(forward, kernel).nan_to_num(torch.inf, torch.inf)
+        errors = self._errors(forward, kernel)
         # Medians, because rounding may send a lone token to another expert. A fault spoils a sequence or a position.
         worst = float(torch.cat([errors.median(dim=0).values, errors.median(dim=1).values]).max())
         if worst == torch.inf:
             raise UnservableError(
                 self._model_type, "in a packed batch its sequences leak into each other, or it gives NaN"
             )
-        if worst > _TOLERANCES[self._layout.dtype]:
+        if worst > TOLERANCES[self._layout.dtype]:
             raise UnservableError(
                 self._model_type, f"in a packed batch its logits differ from its own forward pass's by {worst:.1%}"
             )
@@ -71,7 +77,7 @@ class StartupCheck:
         *tables, spoiled_tables = (
             np.split(blocks, np.cumsum(widths)[:-1], axis=1) for blocks in pages[::-1].reshape(-1, 2, sum(widths))
         )
-        store = BlockStore(self._layout, len(pages), self._device, kernel)
+        store = BlockStore.allocate(self._layout, len(pages), self._device, kernel)
         store.pool.fill_(0xFF)
 
         pieces: list[list[Tensor]] = [[] for _ in self._cuts]
@@ -89,5 +95,8 @@ class StartupCheck:
             batch = structs.replace(Batch.pack(spans, wanted, store), positions=torch.cat(positions))
             for piece, logits in zip(pieces, forward(batch).float().split(counts), strict=True):
                 piece.append(logits)
-        actual, expected = torch.stack([torch.cat(piece) for piece in pieces]), torch.stack(self._expected)
-        return (actual - expected).std(dim=-1) / expected.std(dim=-1)
+        return row_errors(torch.stack([torch.cat(piece) for piece in pieces]), torch.stack(self._expected))
+
+
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    return ((actual - expected).std(dim=-1) / expected.std(dim=-1)).nan_to_num(torch.inf, torch.inf)

@@ -37,19 +37,9 @@ class GeneralForward:
             logits_to_keep=batch.wanted,
             use_cache=False,
             packed_batch=batch,
-            paged_layers=_paged_layers(batch),
+            paged_layers=batch.paged_layers(),
         ).logits
         return logits[0]
-
-
-def _paged_layers(batch: Batch) -> Iterator[tuple[KVPlace, Tensor, PagedAttention]]:
-    """What each call of the attention function needs, in turn."""
-    plans: dict[tuple[int, int], PagedAttention] = {}
-    for place, pages in zip(batch.store.layout.attention, batch.store.layer_pages, strict=True):
-        column = place.kind, place.column
-        if column not in plans:
-            plans[column] = batch.store.kernel.plan(batch.spans[column], pages)
-        yield place, pages, plans[column]
 
 
 def _attend(

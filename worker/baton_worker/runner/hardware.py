@@ -1,6 +1,7 @@
 """Chooses the device and the dtype, and with them the kernels."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable
 
 import torch
@@ -8,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from baton_shared.errors import StartupError
-from baton_worker.cache.capacity import host_memory
+from baton_worker.gpus import is_gpu
 from baton_worker.kernels.cpu import attention as cpu_attention
 from baton_worker.kernels.cpu import sampling as cpu_sampling
 from baton_worker.kernels.cpu.linear import PackedLinear
@@ -28,22 +29,49 @@ class Kernels(Struct, frozen=True):
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.device_count() else "cpu"
+    """This also makes a GPU the calling thread's own, which is where Triton launches."""
+    name = _resolve(name)
     try:
         probe = torch.ones(1, device=name)
         probe.item()
     except Exception as error:  # each backend fails in its own way
         cause = str(error).partition("\n")[0]
         raise StartupError(f"The device {name!r} cannot be used ({cause}). Fix it, or pass --device cpu.") from error
+    if probe.is_cuda:
+        torch.cuda.set_device(probe.device)
     return probe.device
+
+
+def rank_devices(name: str, size: int) -> list[str]:
+    """GPUs from this one on, or the same other device for all."""
+    first = choose_device(name)
+    if first.type != "cuda":
+        return [str(first)] * size
+    if first.index + size > torch.cuda.device_count():
+        raise StartupError(
+            f"--tensor-parallel {size} from {first} on takes more than the {torch.cuda.device_count()} GPUs here. "
+            "Lower it."
+        )
+    return [f"cuda:{first.index + rank}" for rank in range(size)]
+
+
+def _resolve(name: str) -> str:
+    """A GPU that torch cannot see counts too, so that it is an error rather than a slow run on the CPU."""
+    if name != "auto":
+        return name
+    return "cuda" if is_gpu(name) or torch.cuda.device_count() else "cpu"
+
+
+def runs_triton(device: torch.device) -> bool:
+    """Triton's interpreter takes the CPU down a GPU's paths, slowly."""
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
-    if device.type == "cpu":
+    if device.type == "cpu" and not runs_triton(device):
         return torch.bfloat16 if has_bfloat16() else torch.float32
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
@@ -51,6 +79,11 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterable[int]) -> Kernels:
+    if runs_triton(device):  # only a torch for CUDA brings Triton with it
+        from baton_worker.kernels.cuda.attention import TritonAttention
+        from baton_worker.kernels.cuda.sampling import pick
+
+        return Kernels(TritonAttention, pick)
     if device.type != "cpu":
         return Kernels(ReferenceAttention, sampling.pick)
     cpu_sampling.load()
@@ -59,12 +92,3 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterabl
         log.warning("The tuned attention kernel cannot read this dtype or head size, so attention will be slow")
     attention = cpu_attention.CpuAttention if fits else ReferenceAttention
     return Kernels(attention, cpu_sampling.pick, PackedLinear if dtype in DTYPES else None)
-
-
-def memory(device: torch.device) -> tuple[int, int]:
-    """Total and available bytes."""
-    if device.type != "cuda":
-        return host_memory()
-    torch.cuda.empty_cache()
-    available, total = torch.cuda.mem_get_info(device)
-    return total, available

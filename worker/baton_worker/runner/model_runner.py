@@ -9,7 +9,8 @@ from baton_worker.runner.batch import Batch, Forward
 from baton_worker.runner.hardware import Kernels
 from baton_worker.runner.sampler import sample, score
 from baton_worker.runner.store import BlockStore
-from baton_worker.step import Result, Span, Step
+from baton_worker.runner.streams import finish
+from baton_worker.step import Result, SharedPool, Span, Step
 
 SCORED_ROWS = 128  # in one forward pass, so that scoring a prompt holds no more logits than a full batch of draws
 
@@ -26,6 +27,7 @@ class ModelRunner:
         weights: str,
         vocab_size: int,
         max_model_len: int,
+        shared: SharedPool | None = None,
     ) -> None:
         self.kinds = store.layout.kinds
         self.num_pages = len(store.pool)
@@ -33,19 +35,21 @@ class ModelRunner:
         self.weights = weights
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
+        self.shared = shared
+        self.store = store
         self.block_bytes = store.block_bytes
         self.read_block = store.read_block
         self.write_block = store.write_block
         self._forward = forward
-        self._store = store
         self._pick = kernels.pick
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Result]:
-        self._store.copy_pages(step.copies)
+        self.store.copy_pages(step.copies)
         results = [Result() for _ in step.spans]
         for pieces in _passes(step.spans):
             self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
+        finish(self.store.pool.device)  # its blocks are about to be read, on other streams and by other processes
         return results
 
     def _run_pass(self, spans: Sequence[Span], results: Sequence[Result]) -> None:
@@ -57,7 +61,7 @@ class ModelRunner:
             end += len(span.token_ids)
             if span.draw:
                 drawn_rows.append(end - 1)
-        logits = self._forward(Batch.pack(spans, drawn_rows + scored_rows, self._store))
+        logits = self._forward(Batch.pack(spans, drawn_rows + scored_rows, self.store))
 
         if drawn_rows:
             drawn = iter(sample(logits[: len(drawn_rows)], [span.draw for span in spans if span.draw], self._pick))

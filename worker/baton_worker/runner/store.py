@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from baton_worker.kernels.paged import PagedAttention
 from baton_worker.runner.layout import KVPlace, Layout
+from baton_worker.runner.streams import beside_steps
 from baton_worker.step import Pages
 
 
@@ -17,11 +19,10 @@ class BlockStore:
     recurrent block is its states. Neither depends on the device, the kernel or the page size.
     """
 
-    def __init__(self, layout: Layout, num_pages: int, device: torch.device, kernel: type[PagedAttention]) -> None:
+    def __init__(self, layout: Layout, pool: Tensor, kernel: type[PagedAttention]) -> None:
         self.layout = layout
         self.kernel = kernel
-        # Never cleared, so a host gives it memory only as pages are first written.
-        self.pool = torch.empty((num_pages, layout.page_bytes), dtype=torch.uint8, device=device)
+        self.pool = pool  # bytes, [num_pages, page_bytes]
         self.layer_pages = [self._view(place, 1)[:, 0] for place in layout.attention]
         # Neighbouring layers of one shape are converted as one, so that a block costs a few operations.
         self._runs: list[list[tuple[int, Tensor]]] = [[] for _ in layout.kinds]
@@ -29,6 +30,11 @@ class BlockStore:
         for (kind, column, _), run in groupby(places, lambda place: (place.kind, place.column, place.shape)):
             first, *others = run
             self._runs[kind].append((column, self._view(first, 1 + len(others))))
+
+    @classmethod
+    def allocate(cls, layout: Layout, num_pages: int, device: torch.device, kernel: type[PagedAttention]) -> Self:
+        """The pool is never cleared, so a host gives it memory only as pages are first written."""
+        return cls(layout, torch.empty((num_pages, layout.page_bytes), dtype=torch.uint8, device=device), kernel)
 
     def copy_pages(self, copies: Iterable[tuple[int, int]]) -> None:
         for source, target in copies:
@@ -40,23 +46,29 @@ class BlockStore:
         return sum(run[0].nbytes for _, run in self._runs[kind])
 
     def read_block(self, kind: int, pages: Pages, num_tokens: int) -> bytes:
-        if not self.layout.kinds[kind].divisible:
-            return _to_bytes(self.read_states(self._one_row(pages), 0, self.layout.state_bytes))
-        block = self.pool.new_empty(self.block_bytes(kind))
-        for stored, plain in self._pair_up(kind, pages, block):
-            _convert(self.kernel.to_plain, stored, plain)
-            plain[..., num_tokens:, :] = 0
-        return _to_bytes(block)
+        with beside_steps(self.pool.device):
+            if self.layout.kinds[kind].divisible:
+                block = self.pool.new_empty(self.block_bytes(kind))
+                for stored, plain in self._pair_up(kind, pages, block):
+                    _convert(self.kernel.to_plain, stored, plain)
+                    plain[..., num_tokens:, :] = 0
+            else:
+                block = self.read_states(self._one_row(pages), 0, self.layout.state_bytes)
+            block = block.to("cpu", non_blocking=self.pool.is_cuda)  # which makes torch use pinned memory
+        return block.numpy().tobytes()
 
     def write_block(self, kind: int, pages: Pages, data: bytes | memoryview) -> None:
-        block = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.pool.device)
-        if len(block) != self.block_bytes(kind):
-            raise ValueError(f"A block of this kind has {self.block_bytes(kind)} bytes, not {len(block)}.")
-        if not self.layout.kinds[kind].divisible:
-            self.write_states(self._one_row(pages), 0, block[None])
-            return
-        for stored, plain in self._pair_up(kind, pages, block):
-            _convert(self.kernel.from_plain, plain, stored)
+        if len(data) != self.block_bytes(kind):
+            raise ValueError(f"A block of this kind has {self.block_bytes(kind)} bytes, not {len(data)}.")
+        with beside_steps(self.pool.device):
+            block = torch.empty(len(data), dtype=torch.uint8, pin_memory=self.pool.is_cuda)
+            block.numpy().data[:] = data
+            block = block.to(self.pool.device)
+            if self.layout.kinds[kind].divisible:
+                for stored, plain in self._pair_up(kind, pages, block):
+                    _convert(self.kernel.from_plain, plain, stored)
+            else:
+                self.write_states(self._one_row(pages), 0, block[None])
 
     def read_states(self, blocks: Tensor, offset: int, num_bytes: int) -> Tensor:
         """A copy of some bytes of recurrent blocks: `[num_blocks, num_pages]` in, `[num_blocks, num_bytes]` out."""
@@ -93,7 +105,3 @@ def _convert(reorder: Callable[[Tensor], Tensor], source: Tensor, target: Tensor
     """A kernel orders each head by itself, so several layers pass for one layer with all their heads."""
     as_heads = target.transpose(0, 1)
     as_heads.copy_(reorder(source.transpose(0, 1).flatten(1, 2)).view(as_heads.shape))
-
-
-def _to_bytes(block: Tensor) -> bytes:
-    return block.cpu().numpy().tobytes()

@@ -76,6 +76,15 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dt
     return model.requires_grad_(False)
 
 
+def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> tuple[PreTrainedModel, str]:
+    """A model as transformers initializes it, and a fingerprint: one seed gives other values on other devices."""
+    torch.manual_seed(0)
+    with device:
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+    samples = torch.cat([parameter.flatten()[-64:].float() for parameter in model.requires_grad_(False).parameters()])
+    return model.eval(), f"random-{xxhash.xxh3_64_hexdigest(samples.cpu().numpy().tobytes())}"
+
+
 def fingerprint(files: list[Path]) -> str:
     """A hash of every byte. It tells fine-tunes apart; it is no defence against a forged checkpoint."""
     return xxhash.xxh3_64_hexdigest(" ".join(map(_file_hash, files)).encode())

@@ -5,6 +5,7 @@ The noise is an integer hash of a row's key and a token's id, so a draw depends 
 
 import hashlib
 import struct
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -27,7 +28,15 @@ def noise_key(seed: int, choice: int, position: int) -> int:
     return int.from_bytes(hashlib.blake2b(struct.pack("<QQQ", seed, choice, position), digest_size=8).digest())
 
 
-def pick(logits: Tensor, picks: Picks) -> list[int]:
+def _draw(scores: Tensor, floors: Tensor, keys: NDArray[np.uint64]) -> Tensor:
+    """For each row, the token with the highest score plus noise, among those whose score reaches the row's floor."""
+    noisy = scores + gumbel_noise(keys, scores.shape[1], scores.device)
+    return noisy.masked_fill(scores < floors, -torch.inf).argmax(dim=-1)
+
+
+def pick(
+    logits: Tensor, picks: Picks, draw: Callable[[Tensor, Tensor, NDArray[np.uint64]], Tensor] = _draw
+) -> list[int]:
     """A token for each row of float32 `[num_rows, vocab_size]`. A row has a finite value, and no NaN or +inf."""
     largest, token_ids = logits.max(dim=-1)
     rows = np.flatnonzero(picks.temperature)
@@ -40,8 +49,7 @@ def pick(logits: Tensor, picks: Picks) -> list[int]:
         floor = min_p.log()
         if (picks.top_k[rows] < logits.shape[1]).any() or (picks.top_p[rows] < 1).any():
             floor = floor.maximum(_lowest_kept(scores, top_k, top_p))
-        noisy = scores + gumbel_noise(picks.keys[rows], logits.shape[1], logits.device)
-        token_ids[rows] = noisy.masked_fill(scores < floor, -torch.inf).argmax(dim=-1)
+        token_ids[rows] = draw(scores, floor, picks.keys[rows])
     return token_ids.tolist()
 
 

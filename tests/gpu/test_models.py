@@ -1,0 +1,58 @@
+"""Whole models on the Triton kernels and graphs, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+
+from baton_worker.runner.fused_gpu import GpuFusedForward
+from baton_worker.runner.general import GeneralForward
+from baton_worker.runner.graphs import GraphedForward
+from baton_worker.step import Step
+from tests import checkpoints
+from tests.steps import Pool, Sequence, expected_scores, load, random_tokens
+
+slow = pytest.mark.slow
+SMALL = {"num_key_value_heads": 1, "num_attention_heads": 2}  # the interpreter's time grows with the heads
+
+
+@pytest.mark.parametrize(
+    ("architecture", "path"),
+    [
+        ("qwen3", GpuFusedForward),
+        pytest.param("gemma2", GpuFusedForward, marks=slow),
+        pytest.param("gpt_oss", GeneralForward, marks=slow),
+        pytest.param("lfm2", GeneralForward, marks=slow),
+    ],
+)
+def test_prompts_and_then_single_tokens_score_as_in_transformers(device, tmp_path, architecture, path):
+    folder = checkpoints.build(architecture, tmp_path, **SMALL)
+    runner = load(folder, device=str(device), max_running=4, step_tokens=64)
+    is_graphed = isinstance(runner._forward, GraphedForward)
+    assert isinstance(runner._forward._forward if is_graphed else runner._forward, path)
+    assert is_graphed or path is GeneralForward
+
+    pool = Pool(runner)
+    sequences = [Sequence(pool, random_tokens(length + 4, length)) for length in (47, 1, 6)]
+    scores = [[] for _ in sequences]
+    # Three sequences fill a graph for four, and cross a block's end and a window's in it.
+    for counts in [(47, 1, 6), (1, 1, 1), (1, 1, 1), (1, 1, 1)]:
+        spans = [sequence.advance(count) for sequence, count in zip(sequences, counts, strict=True)]
+        for own, result in zip(scores, runner.run(Step([], spans)), strict=True):
+            own += [score.chosen for score in result.scores]
+    for sequence, own in zip(sequences, scores, strict=True):
+        np.testing.assert_allclose(own, expected_scores(folder, sequence.token_ids), atol=2e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_moe"])
+def test_bfloat16_passes_the_start_up_check_and_replays_graphs(gpu, tmp_path, architecture):
+    runner = load(checkpoints.build(architecture, tmp_path), device=str(gpu), dtype="bfloat16", max_running=4)
+    assert isinstance(runner._forward, GraphedForward)
+
+
+def test_a_step_that_runs_out_of_memory_leaves_the_runner_working(gpu, tiny_model, monkeypatch):
+    runner, token_ids = load(tiny_model, device=str(gpu), max_running=1), random_tokens(30)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(runner, "_pick", lambda *_: torch.empty(1 << 42, device=gpu))
+        runner.run(Step([], [Sequence(Pool(runner), token_ids).draw()]))
+    (result,) = runner.run(Step([], [Sequence(Pool(runner), token_ids).draw()]))
+    assert [result.token_id] == checkpoints.greedy(tiny_model, token_ids, 1)

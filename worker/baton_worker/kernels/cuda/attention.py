@@ -1,0 +1,126 @@
+"""Cuts a batch into tiles, and launches paged attention on them."""
+
+import math
+from functools import cache
+from typing import Self
+
+import numpy as np
+import torch
+from msgspec import Struct
+from numpy.typing import NDArray
+from torch import Tensor
+from triton import next_power_of_2
+
+from baton_worker.kernels.cuda.source import attention as source
+from baton_worker.kernels.paged import Spans
+
+_MAX_SPLITS = 32
+_SMALLEST_SIDE = 16  # of a matrix product
+# A tile's queries, and the keys and values of the rounds in flight, must fit a multiprocessor's shared memory.
+_QUERY_BYTES = 32 << 10
+_KEY_BYTES = 16 << 10
+
+
+class _Tiles(Struct, frozen=True):
+    fields: Tensor  # [num_tiles, 4]
+    num_rows: int  # in the kernel's tile, of which each token takes one for each head of a group
+    num_used_rows: int  # in the fullest tile
+
+
+class TritonAttention:
+    """Spans of one token get narrow tiles, and the others wide ones. Where tiles are too few to fill the device, as in
+    generation at a small batch, each one's keys are split among several programs.
+    """
+
+    def __init__(self, spans: Spans, pages: Tensor, num_programs: int) -> None:
+        self.window = spans.window
+        self._spans = spans
+        self._block_size = pages.shape[3]
+        self._num_programs = num_programs
+        self.slots = torch.tensor(_slots(spans, self._block_size), device=pages.device)
+        self._tables = torch.tensor(spans.tables.ravel(), device=pages.device)
+        self._tiles: list[_Tiles] = []  # cut at the first use, which tells how many heads a group has
+
+    @classmethod
+    def plan(cls, spans: Spans, pages: Tensor) -> Self:
+        return cls(spans, pages, _programs_to_fill(pages.device))
+
+    def refill(self, spans: Spans) -> None:
+        """Turn a used plan of one-token spans, in place, into that of as many others, whose tables are no longer."""
+        (tiles,) = self._tiles
+        tiles.fields.copy_(torch.from_numpy(_cut(spans, np.arange(len(spans.starts)), 1)))
+        self.slots.copy_(torch.from_numpy(_slots(spans, self._block_size)))
+        self._tables[: spans.tables.size].copy_(torch.from_numpy(spans.tables.ravel()))
+
+    def write(self, pages: Tensor, key: Tensor, value: Tensor) -> None:
+        pages[self.slots[:, 0], :, :, self.slots[:, 1]] = torch.stack([key, value], dim=1)
+
+    def attend(self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
+        query = query.contiguous()
+        output = torch.empty_like(query)
+        _, _, num_kv_heads, block_size, head_size = pages.shape
+        group, width = query.shape[1] // num_kv_heads, max(_SMALLEST_SIDE, next_power_of_2(head_size))
+        row_bytes = width * query.itemsize
+        self._tiles = self._tiles or self._cut_tiles(group, min(128, _QUERY_BYTES // row_bytes))
+        for tiles in self._tiles:
+            grid = len(tiles.fields), num_kv_heads
+            num_splits = min(_MAX_SPLITS, -(-self._num_programs // math.prod(grid)))
+            num_parts = math.prod(grid) * tiles.num_rows * num_splits if num_splits > 1 else 1
+            parts = [query.new_empty(num_parts, size, dtype=torch.float32) for size in (width, 1)]
+            shape = num_kv_heads, group, head_size, width, tiles.num_rows
+            source.attend[(*grid, num_splits)](
+                *(query, pages, tiles.fields, self._tables, sinks, output, *parts, pages.stride(0), scale, *shape),
+                BLOCK_SIZE=block_size,
+                KEYS=math.gcd(block_size, 64, max(_SMALLEST_SIDE, _KEY_BYTES // row_bytes)),
+                WINDOW=self.window,
+                SOFTCAP=softcap,
+                num_warps=8 if tiles.num_rows * width >= 128 * 128 else 4,
+                num_stages=3 if query.itemsize == 2 else 2,
+            )
+            if num_splits > 1:
+                source.merge[(*grid, tiles.num_used_rows)](
+                    tiles.fields, output, *parts, num_splits, *shape, _MAX_SPLITS
+                )
+        return output
+
+    @staticmethod
+    def to_plain(page: Tensor) -> Tensor:
+        return page
+
+    @staticmethod
+    def from_plain(page: Tensor) -> Tensor:
+        return page
+
+    def _cut_tiles(self, group: int, wide: int) -> list[_Tiles]:
+        narrow = max(_SMALLEST_SIDE, next_power_of_2(group))
+        is_single = np.diff(self._spans.offsets) == 1
+        cut = []
+        for members, num_rows in ((is_single, narrow), (~is_single, max(narrow, wide))):
+            if members.any():
+                fields = _cut(self._spans, np.flatnonzero(members), num_rows // group)
+                on_device = torch.from_numpy(fields).to(self.slots.device)
+                cut.append(_Tiles(on_device, num_rows, int(fields[:, 1].max()) * group))
+        return cut
+
+
+@cache
+def _programs_to_fill(device: torch.device) -> int:
+    return 2 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def _slots(spans: Spans, block_size: int) -> NDArray[np.int32]:
+    """`[num_tokens, 2]`: each token's page, and its place in the block."""
+    owners = np.repeat(np.arange(len(spans.starts)), np.diff(spans.offsets))
+    blocks, places = np.divmod(np.arange(len(owners)) + (spans.starts - spans.offsets[:-1])[owners], block_size)
+    return np.stack([spans.tables[owners, blocks], places], axis=1, dtype=np.int32)
+
+
+def _cut(spans: Spans, members: NDArray[np.intp], num_tokens: int) -> NDArray[np.int32]:
+    """The tiles of some spans. Those with the most keys come first, so that no long one starts last."""
+    lengths = np.diff(spans.offsets)
+    counts = -(-lengths[members] // num_tokens)
+    owners = np.repeat(members, counts)
+    skipped = (np.arange(len(owners)) - np.repeat(counts.cumsum() - counts, counts)) * num_tokens
+    rows, starts = spans.offsets[owners] + skipped, spans.starts[owners] + skipped
+    fields = rows, np.minimum(num_tokens, lengths[owners] - skipped), starts, owners * spans.tables.shape[1]
+    return np.stack(fields, axis=1, dtype=np.int32)[np.argsort(-starts, kind="stable")]

@@ -1,0 +1,83 @@
+"""Cuts a model down to one rank's part, by the model's own plans for tensor and expert parallelism.
+
+The parts stay plain tensors in the model's own modules, so both forward paths and CUDA graphs take them as they take a
+whole model. Embeddings and the head stay whole, which gives every rank the logits.
+"""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from transformers import PreTrainedModel
+
+from baton_shared.errors import StartupError
+
+_WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "embedding_rowwise", "embedding_colwise")
+_EXPERTS = "ep_dispatch_experts"
+
+
+class UnshardableError(StartupError):
+    def __init__(self, size: int, cause: str) -> None:
+        super().__init__(f"--tensor-parallel {size} cannot divide this model: {cause}. Use another number, or 1.")
+
+
+def shard(model: PreTrainedModel, rank: int, size: int) -> None:
+    experts = {name: style for name, style in (model.ep_plan or {}).items() if style == _EXPERTS}
+    plan = {name: style for name, style in (model.tp_plan or {}).items() if style not in _WHOLE} | experts
+    plan.pop("lm_head", None)
+    if not plan:
+        raise UnshardableError(size, "transformers has no plan for that")
+    for name, module in model.named_modules():
+        if style := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)):
+            _shard_module(name, module, style, rank, size)
+
+
+def _shard_module(name: str, module: Any, style: str, rank: int, size: int) -> None:
+    def keep_part(parameter: Tensor | None, dim: int) -> None:
+        if parameter is not None:
+            if parameter.shape[dim] % size:
+                raise UnshardableError(size, f"{name} has a side of {parameter.shape[dim]}")
+            parameter.data = parameter.chunk(size, dim)[rank].clone(memory_format=torch.contiguous_format)
+
+    is_linear = isinstance(module, nn.Linear)
+    if is_linear and style in ("colwise", "colwise_gather_output"):
+        keep_part(module.weight, 0)
+        keep_part(module.bias, 0)
+        if style == "colwise_gather_output":
+            module.register_forward_hook(_gather)
+    elif is_linear and style in ("rowwise", "rowwise_split_input"):
+        keep_part(module.weight, 1)
+        if rank:
+            module.register_parameter("bias", None)  # the sum needs it once
+        if style == "rowwise_split_input":
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].chunk(size, -1)[rank])
+        module.register_forward_hook(_sum)
+    elif style == _EXPERTS and hasattr(module, "_is_expert_parallel"):
+        for parameter in module.parameters(recurse=False):
+            keep_part(parameter, 0)
+        module.num_experts //= size
+        module._is_expert_parallel = True
+        module.register_forward_pre_hook(partial(_route_here, rank * module.num_experts))
+        module.register_forward_hook(_sum)
+    else:
+        raise UnshardableError(size, f"its plan wants {style} for {name}, which Baton does not do")
+
+
+def _sum(module: nn.Module, inputs: object, output: Tensor) -> None:
+    distributed.all_reduce(output)
+
+
+def _gather(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    parts = [torch.empty_like(output) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(parts, output)
+    return torch.cat(parts, dim=-1)
+
+
+def _route_here(first: int, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """transformers' grouped kernels skip a choice that is one past the last expert."""
+    hidden_states, choices, weights = inputs
+    is_elsewhere = (choices < first) | (choices >= first + module.num_experts)
+    choices = (choices - first).masked_fill(is_elsewhere, module.num_experts)
+    return hidden_states, choices, weights.masked_fill(is_elsewhere, 0)
