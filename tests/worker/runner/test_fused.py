@@ -35,7 +35,7 @@ def logits_in_pieces(runner, token_ids, piece):
     sequence = steps.Sequence(steps.Pool(runner), token_ids)
     pieces = []
     while count := min(piece, len(token_ids) - sequence.num_computed):
-        pieces.append(runner._forward(Batch.pack([sequence.advance(count)], range(count), runner._store)))
+        pieces.append(runner._forward(Batch.pack([sequence.advance(count)], range(count), runner.store)))
     return torch.cat(pieces).float()
 
 
@@ -59,7 +59,7 @@ def test_any_rows_may_be_wanted(tiny_model, wanted):
     runner, token_ids = steps.load(tiny_model), steps.random_tokens(41)
     sequence, exact = steps.Sequence(steps.Pool(runner), token_ids), checkpoints.logits(tiny_model, token_ids)
     for count, rows, expected in ((40, wanted, exact[wanted]), (1, [0], exact[40:])):
-        logits = runner._forward(Batch.pack([sequence.advance(count)], rows, runner._store))
+        logits = runner._forward(Batch.pack([sequence.advance(count)], rows, runner.store))
         torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -3,6 +3,7 @@
 The residual stream and all sums are float32 in either dtype.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from baton_worker.kernels.cpu.linear import prefers_onednn
 from baton_worker.kernels.cpu.matrix import Matrix
 from baton_worker.kernels.cpu.ops import LANES
 from baton_worker.kernels.cpu.program import Cell, Program, bundle_for, operand_dtype
+from baton_worker.kernels.cpu.target import Bundle
 from baton_worker.kernels.paged import PagedAttention
 from baton_worker.runner.batch import Batch
 from baton_worker.runner.decoder import Decoder, Half, Layer, Linear, Norm, read_decoder
@@ -66,90 +68,121 @@ def _pack(*linears: Linear, gated: bool = False) -> Matrix:
     return Matrix.pack(join([linear.weight for linear in linears]), join(biases) if has_bias else None)
 
 
+class _Model(Struct, frozen=True):
+    """A `Decoder` with its weights packed. It keeps none of transformers' alive."""
+
+    bundle: Bundle
+    embedding: Matrix
+    embedding_scale: float
+    rotaries: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]]
+    activation: tuple[float, float]
+    layers: list[_Layer]
+    norm: Norm
+    head: Matrix
+    softcap: float | None
+
+    @classmethod
+    def pack(cls, decoder: Decoder) -> Self:
+        head = _pack(decoder.head)
+        return cls(
+            bundle=bundle_for(decoder.embedding.dtype),
+            embedding=head if decoder.embedding is decoder.head.weight else Matrix.pack(decoder.embedding, None),
+            embedding_scale=decoder.embedding_scale,
+            rotaries=decoder.rotaries,
+            activation=decoder.activation,
+            layers=[_Layer.pack(layer) for layer in decoder.layers],
+            norm=decoder.norm,
+            head=head,
+            softcap=decoder.softcap,
+        )
+
+
 class FusedForward:
-    """Leaves the model as it was, and keeps none of its weights alive."""
+    """Leaves transformers' model as it was."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.bundle = bundle_for(decoder.embedding.dtype)
-        self.layers = [_Layer.pack(layer) for layer in decoder.layers]
-        self.norm = decoder.norm
-        self.activation = decoder.activation
-        self.rotaries = decoder.rotaries
-        self._head = _pack(decoder.head)
-        is_tied = decoder.embedding is decoder.head.weight
-        self._embedding = self._head if is_tied else Matrix.pack(decoder.embedding, None)
-        self._embedding_scale = decoder.embedding_scale
-        self._softcap = decoder.softcap
+        self._model = _Model.pack(decoder)
         self._stage: _Stage | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
-        num_tokens = len(batch.token_ids)
-        stage = self._stage
-        if stage is None or stage.store is not batch.store or len(stage.hidden) < num_tokens:
-            stage = self._stage = _Stage(self, batch.store, 1 << (num_tokens - 1).bit_length())
-        stage.rows.set(ops.Rows(num_tokens))
-        for column in stage.batches:
-            stage.plan(batch, column, None)
-        for name, rotary in self.rotaries.items():
-            torch.cat(rotary(stage.hidden, batch.positions[None]), dim=-1, out=stage.angles[name][:, :num_tokens])
-        embed = self._embedding.look_up(stage.rows, batch.token_ids, self._embedding_scale, stage.hidden)
-        Program(self.bundle, [embed]).run()
-        stage.body.run()
-
-        # All that remains of the last layer matters only to the rows whose logits are wanted.
-        wanted = batch.wanted.numpy()
-        if not len(wanted):
-            return torch.empty(0, self._head.num_columns, dtype=torch.float32)
-        is_ascending = len(wanted) == 1 or (wanted[:-1] < wanted[1:]).all()
-        rows, order = (wanted, None) if is_ascending else np.unique(wanted, return_inverse=True)
-        if len(rows) < num_tokens:
-            stage.rows.set(ops.Rows(len(rows)))
-            stage.plan(batch, stage.last_column, rows)
-            stage.hidden[: len(rows)] = stage.hidden[rows]
-        stage.tail.run()
-        logits = self._head.multiply(self.bundle, stage.normed[: len(rows)])
-        if self._softcap:
-            logits.div_(self._softcap).tanh_().mul_(self._softcap)
-        return logits if order is None else logits[order]
+        token_ids, wanted = batch.token_ids.tolist(), batch.wanted.tolist()
+        if not 0 <= min(token_ids) <= max(token_ids) < self._model.embedding.num_columns:
+            raise IndexError(f"A token id is outside the embedding's {self._model.embedding.num_columns}.")
+        if self._stage is None or self._stage.store is not batch.store or self._stage.capacity < len(token_ids):
+            self._stage = _Stage(self._model, batch.store, 1 << (len(token_ids) - 1).bit_length())
+        rows = sorted(set(wanted))
+        logits = self._stage.run(batch, token_ids, rows)
+        if softcap := self._model.softcap:
+            logits.div_(softcap).tanh_().mul_(softcap)
+        return logits.contiguous() if rows == wanted else logits[np.searchsorted(rows, wanted)]
 
 
 class _Stage:
     """A model's ops, bound to one store and to buffers for up to `capacity` tokens."""
 
-    def __init__(self, model: FusedForward, store: BlockStore, capacity: int) -> None:
+    def __init__(self, model: _Model, store: BlockStore, capacity: int) -> None:
         def buffer(width: int, dtype: torch.dtype) -> Tensor:
             # Rows a power of two apart would compete for one set of the cache.
             return torch.empty(capacity, width + 2 * LANES, dtype=dtype)[:, :width]
 
         self.store = store
-        self._activation = model.activation
-        first, operands = model.layers[0], operand_dtype(model.bundle)
-        self.hidden = buffer(first.attention.into.depth, torch.float32)
-        self.normed = buffer(first.attention.into.depth, operands)
-        self._update = buffer(first.attention.into.depth, torch.float32)
-        self._heads = buffer(first.attention.into.num_columns, torch.float32)
-        self._attended = buffer(first.attention.out.depth, operands)
-        self._gated = buffer(first.mlp.out.depth, operands)
+        self.capacity = capacity
+        self._model = model
+        attention, mlp, operands = model.layers[0].attention, model.layers[0].mlp, operand_dtype(model.bundle)
+        self._token_ids = np.zeros(capacity, np.int32)
+        self._hidden = buffer(attention.into.depth, torch.float32)
+        self._normed = buffer(attention.into.depth, operands)
+        self._update = buffer(attention.into.depth, torch.float32)
+        self._heads = buffer(attention.into.num_columns, torch.float32)
+        self._attended = buffer(attention.out.depth, operands)
+        self._gated = buffer(mlp.out.depth, operands)
         origins = torch.zeros(1, capacity, dtype=torch.int64)
-        self.angles = {name: torch.cat(rotary(self.hidden, origins), dim=-1) for name, rotary in model.rotaries.items()}
+        self._angles = {name: torch.cat(rotary(self._hidden, origins), -1) for name, rotary in model.rotaries.items()}
 
-        self.rows = Cell()
+        self._rows = Cell()
         columns = [(place.kind, place.column) for place in store.layout.attention]
-        self.batches = {column: Cell() for column in columns}
-        self.last_column = columns[-1]
-        body: list[ops.Op] = []
-        tail: list[ops.Op] = []
+        self._batches = {column: Cell() for column in columns}
+        self._last_column = columns[-1]
+        steps: list[ops.Op] = [
+            model.embedding.look_up(self._rows, self._token_ids, model.embedding_scale, self._hidden)
+        ]
         for layer, column, pages in zip(model.layers, columns, store.layer_pages, strict=True):
-            body += tail + self._up_to_cache(layer, self.batches[column], pages)
-            tail = self._from_cache(layer, self.batches[column], pages)
-        self.body = Program(model.bundle, body)
-        self.tail = Program(model.bundle, [*tail, self._normalize(model.norm, self.hidden, ops.STORE, self.normed)])
+            steps += self._up_to_cache(layer, self._batches[column], pages)
+            self._num_ops_to_fill_cache = len(steps)
+            steps += self._from_cache(layer, self._batches[column], pages)
+        steps.append(self._normalize(model.norm, self._hidden, ops.STORE, self._normed))
+        steps.append(model.head.project(self._rows, self._normed, ops.STORE, model.head.new_result(1)))
+        self._program = Program(model.bundle, steps)
 
-    def plan(self, batch: Batch, column: tuple[int, int], wanted: np.ndarray | None) -> None:
+    def run(self, batch: Batch, token_ids: list[int], rows: list[int]) -> Tensor:
+        """The logits of `rows`, which ascend."""
+        num_tokens = len(token_ids)
+        self._token_ids[:num_tokens] = token_ids
+        self._rows.set(ops.Rows(num_tokens))
+        for column in self._batches:
+            self._plan(batch, column, None)
+        for name, rotary in self._model.rotaries.items():
+            torch.cat(rotary(self._hidden, batch.positions[None]), -1, out=self._angles[name][:, :num_tokens])
+        logits = self._model.head.new_result(len(rows))
+        self._program.point_last_op(target=logits)
+        if len(rows) == num_tokens:
+            self._program.run()
+            return logits
+
+        # Once the last layer's keys and values are stored, the other rows are of no more use.
+        self._program.run(stop=self._num_ops_to_fill_cache)
+        if rows:
+            self._rows.set(ops.Rows(len(rows)))
+            self._plan(batch, self._last_column, rows)
+            self._hidden[: len(rows)] = self._hidden[rows]
+            self._program.run(first=self._num_ops_to_fill_cache)
+        return logits
+
+    def _plan(self, batch: Batch, column: tuple[int, int], wanted: list[int] | None) -> None:
         pages = self.store.layer_pages[0]  # all layers' have one shape
         head_size = pages.shape[-1]
         planned = plan_batch(batch.spans[column], pages, wanted)
-        self.batches[column].set(with_partials(planned, self._attended.shape[1] // head_size, head_size))
+        self._batches[column].set(with_partials(planned, self._attended.shape[1] // head_size, head_size))
 
     def _split_heads(self, pages: Tensor) -> tuple[Tensor, ...]:
         width = pages.shape[2] * pages.shape[4]
@@ -157,10 +190,10 @@ class _Stage:
 
     def _up_to_cache(self, layer: _Layer, batch: Cell, pages: Tensor) -> list[ops.Op]:
         query, key, value = self._split_heads(pages)
-        head_size, angles = pages.shape[-1], self.angles[layer.rotary]
+        head_size, angles = pages.shape[-1], self._angles[layer.rotary]
         query_norm, key_norm = layer.head_norms
         rotate = ops.Rotate(
-            rows=self.rows,
+            rows=self._rows,
             heads=query,
             stride=query.stride(0),
             num_heads=query.shape[1] // head_size,
@@ -173,8 +206,8 @@ class _Stage:
             rotary_size=angles.shape[-1] // 2,
         )
         return [
-            self._normalize(layer.attention.before, self.hidden, ops.STORE, self.normed),
-            layer.attention.into.project(self.rows, self.normed, ops.STORE, self._heads),
+            self._normalize(layer.attention.before, self._hidden, ops.STORE, self._normed),
+            layer.attention.into.project(self._rows, self._normed, ops.STORE, self._heads),
             rotate,
             write_op(batch, pages, key, value),
         ]
@@ -184,22 +217,22 @@ class _Stage:
         return [
             *attend_ops(batch, pages, query, layer.scale, layer.softcap, None, self._attended),
             *self._add_output(layer.attention, self._attended),
-            self._normalize(layer.mlp.before, self.hidden, ops.STORE, self.normed),
-            layer.mlp.into.project(self.rows, self.normed, ops.GATE, self._gated, self._activation),
+            self._normalize(layer.mlp.before, self._hidden, ops.STORE, self._normed),
+            layer.mlp.into.project(self._rows, self._normed, ops.GATE, self._gated, self._model.activation),
             *self._add_output(layer.mlp, self._gated),
         ]
 
     def _add_output(self, half: _Half, source: Tensor) -> list[ops.Op]:
         if half.after is None:
-            return [half.out.project(self.rows, source, ops.ADD, self.hidden)]
+            return [half.out.project(self._rows, source, ops.ADD, self._hidden)]
         return [
-            half.out.project(self.rows, source, ops.STORE, self._update),
-            self._normalize(half.after, self._update, ops.ADD, self.hidden),
+            half.out.project(self._rows, source, ops.STORE, self._update),
+            self._normalize(half.after, self._update, ops.ADD, self._hidden),
         ]
 
     def _normalize(self, norm: Norm, source: Tensor, ending: int, target: Tensor) -> ops.Normalize:
         return ops.Normalize(
-            self.rows,
+            self._rows,
             source,
             source.stride(0),
             source.shape[1],

@@ -1,6 +1,8 @@
 """From a checkpoint to a checked runner."""
 
+import ctypes
 import logging
+import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,7 +52,11 @@ def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner
     with refusing_failures(loaded.model.config), torch.no_grad():
         layout = loaded.trace(settings.block_size)
         check = StartupCheck(loaded.model, layout, loaded.num_positions)
-    return equip(loaded, layout, check, settings)
+    runner = equip(loaded, layout, check, settings)
+    del loaded, check
+    if platform.libc_ver()[0] == "glibc":  # which would keep much of the memory of weights that packed ones replaced
+        ctypes.CDLL(None).malloc_trim(0)
+    return runner
 
 
 def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> Loaded:

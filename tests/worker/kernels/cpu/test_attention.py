@@ -91,7 +91,7 @@ def test_each_shared_block_is_read_once():
     batch = tile_batch(make_spans(tables, starts, np.add(starts, 1), None), 16, min_tiles=1)
     reads = [
         tables[batch.entries[first_entry]][key // 16]
-        for first_entry, _, first_key, stop_key in batch.tiles
+        for first_entry, _, first_key, stop_key in np.reshape(batch.tiles, (-1, 4))
         for key in range(first_key, stop_key, 16)
     ]
     assert sorted(reads) == sorted({page for table in tables for page in table})

@@ -2,9 +2,7 @@
 
 from typing import Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_worker.kernels.cpu import ops
@@ -20,7 +18,7 @@ def supports(dtype: torch.dtype, head_size: int) -> bool:
     return dtype in DTYPES and head_size % LANES == 0 and head_size <= MAX_HEAD_SIZE
 
 
-def plan_batch(spans: Spans, pages: Tensor, wanted: NDArray[np.intp] | None = None) -> ops.Batch:
+def plan_batch(spans: Spans, pages: Tensor, wanted: list[int] | None = None) -> ops.Batch:
     _, _, num_kv_heads, block_size, head_size = pages.shape
     if not supports(pages.dtype, head_size) or block_size % LANES:
         raise ValueError(f"The CPU attention kernel cannot read {pages.dtype} pages of {block_size} by {head_size}.")
@@ -56,7 +54,8 @@ class CpuAttention:
 
     def __init__(self, batch: ops.Batch) -> None:
         self._batch = batch
-        self._cell = Cell(batch)
+        self._cell = Cell()
+        self._cell.set(batch)
 
     @classmethod
     def plan(cls, spans: Spans, pages: Tensor) -> Self:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from baton_worker.kernels.cpu import target
+from baton_worker.kernels.cpu import ops, target
 from baton_worker.kernels.cpu.matrix import Matrix
-from baton_worker.kernels.cpu.program import bundle_for, operand_dtype
+from baton_worker.kernels.cpu.program import Cell, Program, bundle_for, operand_dtype
 
 
 class PackedLinear(nn.Module):
@@ -32,11 +32,19 @@ def prefers_onednn(dtype: torch.dtype) -> bool:
 
 
 def _strip_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    bundle, matrix = bundle_for(weight.dtype), Matrix.pack(weight, bias)
+    bundle, matrix, rows = bundle_for(weight.dtype), Matrix.pack(weight, bias), Cell()
+    operands = operand_dtype(bundle)
+    source_like, result_like = torch.empty(1, matrix.depth, dtype=operands), matrix.new_result(1)
+    program = Program(bundle, [matrix.project(rows, source_like, ops.STORE, result_like)])
 
     def multiply(source: Tensor) -> Tensor:
-        source = source.to(operand_dtype(bundle)).contiguous()
-        return matrix.multiply(bundle, nn.functional.pad(source, (0, 1)) if source.shape[1] % 2 else source)
+        num_rows, depth = source.shape
+        source = (nn.functional.pad(source, (0, 1)) if depth % 2 else source).to(operands).contiguous()
+        result = matrix.new_result(num_rows)
+        rows.set(ops.Rows(num_rows))
+        program.point_last_op(source=source, target=result)
+        program.run()
+        return result.contiguous()
 
     return multiply
 

@@ -3,17 +3,18 @@
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 import xxhash
 from msgspec import Struct
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from baton_worker.kernels.cpu import ops, target
 from baton_worker.kernels.cpu.disk import cached_file
 from baton_worker.kernels.cpu.ops import LANES
-from baton_worker.kernels.cpu.program import Cell, Program
-from baton_worker.kernels.cpu.target import Bundle
+from baton_worker.kernels.cpu.program import Cell
 
 _FORMAT = 1
 _MIN_SHARED_BYTES = 1 << 18
@@ -55,18 +56,14 @@ class Matrix(Struct, frozen=True):
             rows, *self._fields(), source, source.stride(0), self.bias, ending, *activation, result, result.stride(0)
         )
 
-    def look_up(self, rows: Cell, columns: Tensor, scale: float, result: Tensor) -> ops.LookUp:
+    def look_up(self, rows: Cell, columns: NDArray[np.int32], scale: float, result: Tensor) -> ops.LookUp:
         """The weight as an embedding, so that a model whose head is tied to it holds it once."""
-        indices = columns.numpy()
-        if not 0 <= indices.min() <= indices.max() < self.num_columns:
-            raise IndexError(f"A token id is outside the embedding's {self.num_columns}.")
-        return ops.LookUp(rows, *self._fields(), indices.astype("int32"), scale, result, result.stride(0))
+        return ops.LookUp(rows, *self._fields(), columns, scale, result, result.stride(0))
 
-    def multiply(self, bundle: Bundle, source: Tensor) -> Tensor:
-        """From rows of the bundle's operands to new rows of float32."""
-        result = torch.empty(len(source), self.num_strips * LANES, dtype=torch.float32)
-        Program(bundle, [self.project(Cell(ops.Rows(len(source))), source, ops.STORE, result)]).run()
-        return result[:, : self.num_columns].contiguous() if self.num_columns % LANES else result
+    def new_result(self, num_rows: int) -> Tensor:
+        """Room for `project` to store into, as a view without the padding."""
+        result = torch.empty(num_rows, self.num_strips * LANES, dtype=torch.float32)
+        return result[:, : self.num_columns] if self.num_columns % LANES else result
 
     def _fields(self) -> tuple[Tensor, int, int, int, int]:
         return self.strips, self.strips.dtype == torch.bfloat16, self.depth, self.chunk, self.num_strips

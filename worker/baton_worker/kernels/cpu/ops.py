@@ -169,7 +169,7 @@ class Pick(NamedTuple):
 Op = LookUp | Normalize | Project | Rotate | Write | Attend | Merge | Pick
 KINDS = (LookUp, Normalize, Project, Rotate, Write, Attend, Merge, Pick)
 
-# A program is rows of int64. The first has the numbers of ops and of threads. Each other has two counters on a cache
-# line of their own, then the op's index in KINDS, then its fields.
+# A program is rows of int64. The first has the range of ops to run and the number of threads. Each other has two
+# counters on a cache line of their own, then the op's index in KINDS, then its fields.
 ROW_WORDS = 24
 CLAIMED, DONE, KIND, FIELDS = 0, 1, 8, 9

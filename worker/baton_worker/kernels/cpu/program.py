@@ -1,10 +1,10 @@
 """A list of ops, laid out in memory and run in one call."""
 
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from baton_worker.kernels.cpu.threads import run_on_threads
 
 DTYPES = (torch.float32, torch.bfloat16)
 
+_HEADER = struct.Struct("qqq")
 _LAYOUTS = {
     kind: struct.Struct("".join("d" if field is float else "q" for field in kind.__annotations__.values()))
     for kind in (*ops.KINDS, ops.Rows, ops.Batch)
@@ -34,14 +35,12 @@ def operand_dtype(bundle: Bundle) -> torch.dtype:
 class Cell:
     """A place that ops point to, for what changes between runs."""
 
-    def __init__(self, value: ops.Rows | ops.Batch | None = None) -> None:
-        self.words = np.zeros(ops.ROW_WORDS, np.int64)
-        if value is not None:
-            self.set(value)
+    def __init__(self) -> None:
+        self.words = array("q", [0] * ops.ROW_WORDS)
 
     def set(self, value: ops.Rows | ops.Batch) -> None:
         self._value = value  # keeps alive what the words point to
-        _pack(value, self.words)
+        _LAYOUTS[type(value)].pack_into(self.words, 0, *map(_word, value))
 
 
 class Program:
@@ -50,21 +49,23 @@ class Program:
     def __init__(self, bundle: Bundle, steps: Sequence[ops.Op]) -> None:
         self._entry_point = entry_point(bundle)
         self._steps = steps  # keeps alive what the words point to
-        self._memory = torch.zeros(1 + len(steps), ops.ROW_WORDS, dtype=torch.int64)  # torch aligns to cache lines
-        self._words = self._memory.numpy()
+        memory = torch.zeros(1 + len(steps), ops.ROW_WORDS, dtype=torch.int64)  # torch aligns to cache lines
+        self._address, self._words = memory.data_ptr(), memory.numpy()
+        self._counters = self._words[1:, : ops.DONE + 1]
         for row, step in zip(self._words[1:], steps, strict=True):
             row[ops.KIND] = ops.KINDS.index(type(step))
-            _pack(step, row[ops.FIELDS :])
+            _LAYOUTS[type(step)].pack_into(row[ops.FIELDS :].data, 0, *map(_word, step))
 
-    def run(self) -> None:
+    def point_last_op(self, **tensors: Tensor) -> None:
+        """Change pointers, at a fraction of the cost of a new program. The caller keeps the tensors alive."""
+        for name, tensor in tensors.items():
+            self._words[-1, ops.FIELDS + self._steps[-1]._fields.index(name)] = tensor.data_ptr()
+
+    def run(self, first: int = 0, stop: int | None = None) -> None:
         num_threads = torch.get_num_threads()
-        self._words[:, : ops.DONE + 1] = 0
-        self._words[0, :2] = len(self._steps), num_threads
-        run_on_threads(self._entry_point, self._memory.data_ptr(), num_threads)
-
-
-def _pack(fields: ops.Op | ops.Rows | ops.Batch, words: Any) -> None:
-    _LAYOUTS[type(fields)].pack_into(words, 0, *map(_word, fields))
+        self._counters.fill(0)
+        _HEADER.pack_into(self._words.data, 0, first, len(self._steps) if stop is None else stop, num_threads)
+        run_on_threads(self._entry_point, self._address, num_threads)
 
 
 def _word(field: Any) -> Any:
@@ -72,6 +73,8 @@ def _word(field: Any) -> Any:
         return field
     if isinstance(field, Tensor):
         return field.data_ptr()
-    if field is None:
-        return 0
-    return (field.words if isinstance(field, Cell) else field).ctypes.data
+    if isinstance(field, array):
+        return field.buffer_info()[0]
+    if isinstance(field, Cell):
+        return field.words.buffer_info()[0]
+    return 0 if field is None else field.ctypes.data

@@ -6,13 +6,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton_worker.kernels.cpu import ops, target
+from baton_worker.kernels.cpu.library import entry_point
 from baton_worker.kernels.cpu.program import Program
 from baton_worker.kernels.reference.sampling import Picks
 
 
 def load() -> None:
     """Compile or load the kernel now, rather than in the first step."""
-    _program([])
+    entry_point(_bundle())
 
 
 def pick(logits: Tensor, picks: Picks) -> list[int]:
@@ -33,9 +34,9 @@ def pick(logits: Tensor, picks: Picks) -> list[int]:
         keys=np.ascontiguousarray(picks.keys, "<u8"),
         token_ids=token_ids,
     )
-    _program([op]).run()
+    Program(_bundle(), [op]).run()
     return token_ids.tolist()
 
 
-def _program(steps: list[ops.Op]) -> Program:
-    return Program(target.Bundle(target.host(), "sampling"), steps)
+def _bundle() -> target.Bundle:
+    return target.Bundle(target.host(), "sampling")

@@ -4,12 +4,14 @@ A token may be in several tiles, whose results are merged afterwards. That lets 
 once for all of them, and lets threads share the keys of one long sequence.
 """
 
+from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from baton_worker.kernels.cpu import ops
 from baton_worker.kernels.paged import Spans
@@ -30,45 +32,48 @@ class _Tile(NamedTuple):
         return (len(self.tokens) + _READ_COST) * (self.stop_key - self.first_key)
 
 
-def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: NDArray[np.intp] | None = None) -> ops.Batch:
-    """The batch, still without room for partials. Its queries are the `wanted` tokens, ascending; by default all."""
-    lengths = spans.offsets[1:] - spans.offsets[:-1]
-    owners = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
-    positions = np.arange(len(owners), dtype=np.int32) + (spans.starts - spans.offsets[:-1])[owners]
-    window = min(spans.window or _NO_WINDOW, _NO_WINDOW)
-    if wanted is None:
-        tokens, bounds = list(range(len(owners))), spans.offsets.tolist()
-    else:
-        tokens, bounds = wanted.tolist(), wanted.searchsorted(spans.offsets).tolist()
-    queries = {span: tokens[bounds[span] : bounds[span + 1]] for span in range(len(lengths))}
+def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] | None = None) -> ops.Batch:
+    """The batch, still without room for partials. Its queries are the `wanted` tokens, ascending; by default all.
 
-    tiles = list(_Cutter(spans, block_size, window, positions.tolist(), queries).tiles())
+    This is plain Python because most batches are small, and a step leaves none of numpy's code in the caches.
+    """
+    offsets, starts = spans.offsets.tolist(), spans.starts.tolist()
+    tokens = list(range(offsets[-1])) if wanted is None else wanted
+    owners: list[int] = []
+    positions: list[int] = []
+    queries = []
+    for span, (first, stop) in enumerate(pairwise(offsets)):
+        owners += [span] * (stop - first)
+        positions += range(starts[span], starts[span] + stop - first)
+        queries.append(tokens[bisect_left(tokens, first) : bisect_left(tokens, stop)])
+    window = min(spans.window or _NO_WINDOW, _NO_WINDOW)
+
+    tiles = list(_Cutter(spans, block_size, window, positions, queries).tiles())
     largest_cost = -(-sum(tile.cost for tile in tiles) // min_tiles)
     tiles = [piece for tile in tiles for piece in _split(tile, largest_cost, block_size)]
     tiles.sort(key=lambda tile: -tile.cost)  # so that threads finish together
 
-    members: list[int] = []
-    rows = []
+    entries: list[int] = []
+    bounds: list[int] = []
     for tile in tiles:
-        rows.append((len(members), len(members) + len(tile.tokens), tile.first_key, tile.stop_key))
-        members += tile.tokens
-    entries = np.array(members, np.int32)
-    order = entries.argsort(kind="stable")
+        bounds += len(entries), len(entries) + len(tile.tokens), tile.first_key, tile.stop_key
+        entries += tile.tokens
+    by_token = sorted(entries)
     tables = np.ascontiguousarray(spans.tables, np.int32)
     return ops.Batch(
         num_tokens=len(owners),
-        positions=positions.astype(np.int32, copy=False),
-        spans=owners,
+        positions=array("i", positions),
+        spans=array("i", owners),
         tables=tables,
         table_stride=tables.shape[1],
         window=window,
         num_tiles=len(tiles),
-        tiles=np.array(rows, np.int32),
+        tiles=array("i", bounds),
         num_entries=len(entries),
-        entries=entries,
+        entries=array("i", entries),
         num_queries=len(tokens),
-        query_offsets=entries[order].searchsorted([*tokens, len(owners)]).astype(np.int32),
-        query_entries=order.astype(np.int32),
+        query_offsets=array("i", [bisect_left(by_token, token) for token in [*tokens, len(owners)]]),
+        query_entries=array("i", sorted(range(len(entries)), key=entries.__getitem__)),
         partials=None,
     )
 
@@ -78,11 +83,11 @@ class _Cutter(NamedTuple):
     block_size: int
     window: int
     positions: list[int]
-    queries: dict[int, list[int]]  # the wanted tokens of each span
+    queries: list[list[int]]  # the wanted tokens of each span
 
     def tiles(self) -> Iterator[_Tile]:
         sharers = []
-        for span, tokens in self.queries.items():
+        for span, tokens in enumerate(self.queries):
             # A span of many tokens is bound by arithmetic, and the table of one that outgrew its window is stale.
             if 0 < len(tokens) < _TILE_TOKENS and self.positions[tokens[-1]] < self.window:
                 sharers.append(span)

@@ -48,6 +48,9 @@ def main(path: Path) -> None:
         if not symbol.is_declaration and symbol.name != "run":
             symbol.linkage = "internal"
 
+    llvm.set_option(
+        "", "--unroll-runtime=false"
+    )  # a tile's step is long enough, and compiling takes far longer with it
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = BUNDLE.target

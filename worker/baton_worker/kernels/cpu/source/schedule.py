@@ -79,6 +79,6 @@ for _kind, _count, _work in _SAMPLING if BUNDLE.kernels == "sampling" else _MODE
 
 @function
 def run(program: Pointer) -> None:
-    num_ops, num_threads = program[0], program[1]
-    for index in range(1, num_ops + 1):
-        _run_op(program + index * ROW_WORDS, num_threads)
+    first, stop, num_threads = program[0], program[1], program[2]
+    for index in range(first, stop):
+        _run_op(program + (1 + index) * ROW_WORDS, num_threads)
