@@ -7,6 +7,7 @@ import logging
 import uvloop
 from aiohttp import web
 
+from baton_router import console
 from baton_router.apis.routes import add_routes
 from baton_router.dispatch import Dispatcher
 from baton_router.fleet.discovery import Discovery
@@ -40,7 +41,7 @@ async def _serve(
         operations = Operations(roster, dispatcher, tenants)
 
         app = web.Application(client_max_size=settings.max_body_bytes)
-        app.add_routes(operations.routes())
+        app.add_routes(operations.routes() + console.routes())
         add_routes(
             app,
             settings=settings,
