@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from baton_deploy.flags import Flag, flags_of, make_settings
-from baton_deploy.settings import RenderSettings, UpSettings
+from baton_deploy.settings import DrainSettings, RenderSettings, ScaleSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_shared.signing import Keyring
@@ -26,6 +26,10 @@ _SHAPE_PROMPTS = {
 class Command(Struct, frozen=True):
     run: Callable[[dict[str, Any]], None]  # takes the values that were given; its docstring is the command's help
     flags: list[Flag]
+
+    @property
+    def operands(self) -> list[str]:
+        return [flag.name for flag in self.flags if flag.required]
 
 
 def up(values: dict[str, Any]) -> None:
@@ -61,6 +65,27 @@ def render(values: dict[str, Any]) -> None:
     run(make_settings(RenderSettings, values), make_settings(RouterSettings, values))
 
 
+def status(values: dict[str, Any]) -> None:
+    """Show a fleet's workers, their load and cache fill, and the hit rate."""
+    from baton_deploy import operate
+
+    operate.status(make_settings(StatusSettings, values))
+
+
+def scale(values: dict[str, Any]) -> None:
+    """Start or drain workers of a running `baton up`, until a role has so many."""
+    from baton_deploy import operate
+
+    operate.scale(make_settings(ScaleSettings, values))
+
+
+def drain(values: dict[str, Any]) -> None:
+    """Have a worker finish its requests and exit."""
+    from baton_deploy import operate
+
+    operate.drain(make_settings(DrainSettings, values))
+
+
 def _require_worker_extra(settings: WorkerSettings) -> None:
     for module in ["psutil", "sortedcontainers", *([] if settings.simulate else ["numba", "torch"])]:
         if not find_spec(module):
@@ -75,6 +100,9 @@ COMMANDS = {
     "up": Command(up, [flag for flag in flags_of(UpSettings, RouterSettings, WorkerSettings) if flag.field != "role"]),
     "router": Command(router, flags_of(RouterSettings)),
     "worker": Command(worker, flags_of(WorkerSettings)),
+    "status": Command(status, flags_of(StatusSettings)),
+    "scale": Command(scale, flags_of(ScaleSettings)),
+    "drain": Command(drain, flags_of(DrainSettings)),
     "render": Command(
         render, [flag for flag in flags_of(RouterSettings) if flag.field in _SHAPE_PROMPTS] + flags_of(RenderSettings)
     ),

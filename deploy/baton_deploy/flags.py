@@ -58,8 +58,8 @@ class Flag(Struct, frozen=True, kw_only=True):
     def default_text(self) -> str:
         return "" if self.required or not (self.default or type(self.default) in (int, float)) else _text(self.default)
 
-    def parse(self, given: str | bool | list[str], source: str) -> Any:
-        """The checked value of what `source`, a flag or a variable, gave. Errors never repeat it: it may be a key."""
+    def parse(self, given: object, source: str) -> Any:
+        """The checked value of what `source` gave. Errors never repeat it: it may be a key."""
         try:
             value = msgspec.convert(self._decode(given), self.annotation, strict=False)
         except (ValueError, RecursionError):
@@ -71,7 +71,7 @@ class Flag(Struct, frozen=True, kw_only=True):
                 raise StartupError(f"{source} must be {self.expects}.")
         return value
 
-    def _decode(self, given: str | bool | list[str]) -> Any:
+    def _decode(self, given: object) -> Any:
         if not isinstance(given, str):
             return given
         if isinstance(self.kind, inspect.DictType) or (self.repeatable and given.startswith("[")):
@@ -110,14 +110,21 @@ def add_flag(parser: argparse.ArgumentParser, flag: Flag) -> None:
         parser.add_argument(flag.name, action="append" if flag.repeatable else "store", metavar=_hint(flag), help=text)
 
 
-def read_flags(flags: Iterable[Flag], arguments: argparse.Namespace, environment: Mapping[str, str]) -> dict[str, Any]:
-    """The checked values that were given, by field. A flag wins over its variable, and an empty variable is unset."""
+def read_flags(
+    flags: Iterable[Flag],
+    arguments: argparse.Namespace,
+    environment: Mapping[str, str],
+    in_file: Mapping[str, tuple[Any, str]],
+) -> dict[str, Any]:
+    """The checked values that were given, by field. A flag wins, then a variable that is not empty, then the file."""
     values = {}
     for flag in flags:
         if (given := getattr(arguments, flag.field)) is not None:
             values[flag.field] = flag.parse(given, flag.name)
         elif given := environment.get(flag.variable, "").strip():
             values[flag.field] = flag.parse(given, flag.variable)
+        elif flag.field in in_file:
+            values[flag.field] = flag.parse(*in_file[flag.field])
         elif flag.required:
             raise StartupError(f"Give {flag.name}, or set {flag.variable}. {flag.description}")
     return values

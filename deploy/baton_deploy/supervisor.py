@@ -7,13 +7,12 @@ import os
 import signal
 import sys
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
 from msgspec import Struct
 
 from baton_deploy import ERROR_PREFIX
-from baton_shared.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -34,67 +33,101 @@ class Program(Struct, frozen=True, kw_only=True):
     may_leave: bool = False  # a clean exit is a drain, not a crash
 
 
-class Supervisor:
-    def __init__(self, process_group: int) -> None:
-        self.serving = False  # until then, a child's exit fails the launch
-        self._process_group = process_group
-        self._processes: dict[str, asyncio.subprocess.Process] = {}
-        self._stopping = False
+class Child:
+    """A program that is kept running, from its creation until `ending` gives the reason for its last exit."""
 
-    async def keep_running(self, program: Program) -> None:
+    def __init__(self, program: Program, process_group: int) -> None:
+        self.has_served = False  # until then, an exit is a failed start, which another try would not mend
+        self._program = program
+        self._process_group = process_group
+        self._process: asyncio.subprocess.Process | None = None
+        self._stop_signal = signal.SIGTERM
+        self._is_stopped = asyncio.Event()
+        self.ending = asyncio.create_task(self._keep_running())
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ending.done()
+
+    @property
+    def _is_cut_short(self) -> bool:
+        """Then its last words are noise: an interrupted import prints a traceback."""
+        return self._stop_signal is not signal.SIGTERM
+
+    def stop(self, how: signal.Signals) -> None:
+        self._stop_signal = how
+        self._is_stopped.set()
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, how)  # `send_signal` might reap the child behind asyncio's back
+
+    async def _keep_running(self) -> str:
         backoff_seconds = 1
-        while not self._stopping:
+        while True:
             started = time.monotonic()
-            status, last_line = await self._run(program)
-            if self._stopping:
-                return
-            if not self.serving:
-                raise StartupError(_explain(program, status, last_line))
-            if status == 0 and program.may_leave:
-                logger.info("%s has left the fleet.", program.name)
-                return
+            status, last_line = await self._run()
+            reason = _explain(self._program, status, last_line)
+            if self.has_served and status == 0 and self._program.may_leave:
+                if not self._is_cut_short:
+                    logger.info("%s has left the fleet.", self._program.name)
+                return reason
+            if self._is_stopped.is_set() or not self.has_served:
+                return reason
             if time.monotonic() - started > 2 * _MAX_BACKOFF_SECONDS:
                 backoff_seconds = 1
-            logger.warning("%s Restarting it in %d s.", _explain(program, status, last_line), backoff_seconds)
-            await asyncio.sleep(backoff_seconds)
+            logger.warning("%s Restarting it in %d s.", reason, backoff_seconds)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_stopped.wait(), backoff_seconds)
+                return reason
             backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
 
-    async def stop(self, names: Iterable[str], how: signal.Signals) -> None:
-        """Signal these children and wait for them. From here on, no child is restarted."""
-        self._stopping = True
-        processes = [self._processes[name] for name in names if name in self._processes]
-        for process in processes:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, how)  # `send_signal` might reap the child behind asyncio's back
-        for process in processes:
-            await process.wait()
-
-    async def stop_now(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.stop(self._processes, signal.SIGINT), _STOP_SECONDS)
-        await self.stop(self._processes, signal.SIGKILL)
-
-    async def _run(self, program: Program) -> tuple[int, str]:
+    async def _run(self) -> tuple[int, str]:
         """Run to its end, showing its output. Returns its exit status, and its refusal or else its last line."""
-        process = self._processes[program.name] = await asyncio.create_subprocess_exec(
-            *program.command,
-            env=os.environ | program.variables,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            limit=_MAX_LINE_BYTES,
-            process_group=self._process_group,
-        )
+        program = self._program
+        try:
+            process = self._process = await asyncio.create_subprocess_exec(
+                *program.command,
+                env=os.environ | program.variables,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                limit=_MAX_LINE_BYTES,
+                process_group=self._process_group,
+            )
+        except OSError as error:
+            return 1, f"{ERROR_PREFIX}{program.name} cannot be started: {error.strerror}."
+        if self._is_stopped.is_set():  # while it was being created
+            self.stop(self._stop_signal)
         assert process.stdout
         refusal = last_line = ""
         async for raw in process.stdout:
             last_line = raw.decode(errors="replace").rstrip()
             if last_line.startswith(ERROR_PREFIX):
                 refusal = last_line  # held back, because every worker may be about to say the same
-            elif not program.quiet:
-                print(f"[{program.name}] {last_line}", file=sys.stderr)
+            elif not (program.quiet or self._is_cut_short):
+                with contextlib.suppress(OSError):  # a log that nobody reads must not stop the fleet
+                    print(f"[{program.name}] {last_line}", file=sys.stderr)
         return await process.wait(), refusal or last_line
+
+
+async def stop(children: Collection[Child], how: signal.Signals, timeout: float | None = None) -> None:
+    """Signal these children, which are not restarted, and wait for them."""
+    for child in children:
+        child.stop(how)
+    if children:
+        await asyncio.wait([child.ending for child in children], timeout=timeout)
+
+
+class Supervisor:
+    def __init__(self, process_group: int) -> None:
+        self.children: dict[str, Child] = {}  # the newest of each name
+        self._process_group = process_group
+
+    def start(self, programs: list[Program]) -> list[Child]:
+        for program in programs:
+            logger.info("Starting %s.", program.name)
+            self.children[program.name] = Child(program, self._process_group)
+        return [self.children[program.name] for program in programs]
 
 
 @contextlib.asynccontextmanager
@@ -108,7 +141,8 @@ async def supervise(scratch: Path) -> AsyncIterator[Supervisor]:
     try:
         yield supervisor
     finally:
-        await supervisor.stop_now()
+        await stop(supervisor.children.values(), signal.SIGINT, _STOP_SECONDS)
+        await stop(supervisor.children.values(), signal.SIGKILL)
         reaper.stdin.close()
         await reaper.wait()
 

@@ -1,6 +1,6 @@
 """The routes for operators and their machines: health, metrics and /admin."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -10,12 +10,19 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from baton_router.apis.routes import error_response
 from baton_router.dispatch import Dispatcher
 from baton_router.fleet.roster import Roster
+from baton_router.scaling import Scale, scale
 from baton_router.tenants import Tenants
 from baton_shared.errors import RequestError
+
+Body = TypeVar("Body")
 
 
 class _ResetBody(msgspec.Struct, forbid_unknown_fields=True):
     tenant: str | None = None
+
+
+class _DrainBody(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
 
 
 class Operations:
@@ -33,6 +40,8 @@ class Operations:
             web.get("/metrics", _answering(self._metrics)),
             web.get("/admin/fleet", _answering(self._fleet)),
             web.post("/admin/cache/reset", _answering(self._reset_cache)),
+            web.post("/admin/drain", _answering(self._drain)),
+            web.post("/admin/scale", _answering(self._scale)),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -60,12 +69,26 @@ class Operations:
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
-        try:
-            name = msgspec.json.decode(await request.read() or b"{}", type=_ResetBody).tenant
-        except ValueError as error:
-            raise RequestError(f'Send no body, or {{"tenant": NAME}}: {error}') from error
+        name = (await _read(request, _ResetBody, 'no body, or {"tenant": NAME}')).tenant
         tenant = None if name is None else self._tenants.resolve(name)
         return _json({"workers": await self._dispatcher.reset_cache(tenant)})
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        name = (await _read(request, _DrainBody, '{"name": NAME}')).name
+        await self._dispatcher.drain(name)
+        return _json({"workers": [name]})
+
+    async def _scale(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        return _json({"workers": await scale(await _read(request, Scale, '{"role": ROLE, "count": N}'))})
+
+
+async def _read(request: web.Request, shape: type[Body], example: str) -> Body:
+    try:
+        return msgspec.json.decode(await request.read() or b"{}", type=shape)
+    except ValueError as error:
+        raise RequestError(f"Send {example}: {error}") from error
 
 
 def _answering(handler: Handler) -> Handler:

@@ -41,11 +41,15 @@ def base_url(settings: MemberSettings, host: str, runner: web.AppRunner) -> str:
 
 def dialler(settings: MemberSettings) -> aiohttp.ClientSession:
     """A client for reaching workers."""
+    connector = aiohttp.TCPConnector(limit=0, ssl=trusting(settings.tls_ca))
+    return aiohttp.ClientSession(connector=connector, read_bufsize=2**22)
+
+
+def trusting(tls_ca: str | None) -> ssl.SSLContext:
     try:
-        tls = ssl.create_default_context(cafile=settings.tls_ca)
+        return ssl.create_default_context(cafile=tls_ca)
     except OSError as error:
-        raise StartupError(f"--tls-ca {settings.tls_ca} is not a readable PEM file: {error}") from error
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=tls), read_bufsize=2**22)
+        raise StartupError(f"--tls-ca {tls_ca} is not a readable PEM file: {error}") from error
 
 
 def _server_tls(settings: MemberSettings) -> ssl.SSLContext | None:

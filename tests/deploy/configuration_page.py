@@ -3,7 +3,7 @@
 import re
 
 from baton_deploy.flags import flags_of
-from baton_deploy.settings import RenderSettings, UpSettings
+from baton_deploy.settings import ClientSettings, RenderSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.settings import MemberSettings
 from baton_worker.settings import WorkerSettings
@@ -16,6 +16,8 @@ _SECTIONS = {
     "`baton router`": [flag for flag in flags_of(RouterSettings) if flag not in _SHARED],
     "`baton worker`": [flag for flag in flags_of(WorkerSettings) if flag not in _SHARED],
     "`baton up`": flags_of(UpSettings),
+    "`baton status`, `baton scale` and `baton drain`": flags_of(ClientSettings),
+    "`baton status` alone": [flag for flag in flags_of(StatusSettings) if flag not in flags_of(ClientSettings)],
     "`baton render`": flags_of(RenderSettings),
 }
 
@@ -23,7 +25,7 @@ _SECTIONS = {
 def with_real_tables(page):
     """Replaces the first table under each section's heading."""
     for heading, flags in _SECTIONS.items():
-        table = re.compile(rf"(?ms)^## {heading}$.*?^(\|.*?)(?=\n\n|\n\Z)").search(page)
+        table = re.compile(rf"(?ms)^##+ {heading}$.*?^(\|.*?)(?=\n\n|\n\Z)").search(page)
         rows = ["| Flag | Values | Default | Meaning |", "|---|---|---|---|", *map(_row, flags)]
         page = page[: table.start(1)] + "\n".join(rows) + page[table.end(1) :]
     return page

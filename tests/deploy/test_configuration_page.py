@@ -3,7 +3,7 @@ import re
 from baton_deploy.commands import COMMANDS
 from tests.deploy.configuration_page import PAGE, with_real_tables
 
-FLAGS = {flag.name for command in COMMANDS.values() for flag in command.flags}
+FLAGS = {flag.name for command in COMMANDS.values() for flag in command.flags if not flag.required}
 
 
 def test_the_tables_are_those_of_the_real_flags():
@@ -13,4 +13,4 @@ def test_the_tables_are_those_of_the_real_flags():
 
 def test_the_page_names_every_flag_and_no_other():
     named = set(re.findall(r"(?<![\w-])--(?:no-)?([a-z][a-z-]*)", PAGE.read_text()))
-    assert {f"--{name}" for name in named} | {"MODEL"} == FLAGS | {"--help"}
+    assert {f"--{name}" for name in named} == FLAGS | {"--help", "--config"}

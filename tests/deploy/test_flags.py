@@ -85,9 +85,9 @@ def test_a_new_field_needs_no_other_edit():
     parser, flags = argparse.ArgumentParser(), flags_of(Settings)
     add_flag(parser, *flags)
     assert "100% new." in parser.format_help()
-    assert read_flags(flags, parser.parse_args([]), {"BATON_WEIGHT": "1,2.5"}) == {"weight": (1.0, 2.5)}
+    assert read_flags(flags, parser.parse_args([]), {"BATON_WEIGHT": "1,2.5"}, {}) == {"weight": (1.0, 2.5)}
     with pytest.raises(StartupError, match="--weight must be a number"):
-        read_flags(flags, parser.parse_args(["--weight", "nan"]), {})
+        read_flags(flags, parser.parse_args(["--weight", "nan"]), {}, {})
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

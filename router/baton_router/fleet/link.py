@@ -15,6 +15,7 @@ from baton_shared.messages import (
     Accepted,
     Cancel,
     Command,
+    Drain,
     Failed,
     Frame,
     Open,
@@ -68,7 +69,7 @@ class Link(Member):
         self._silent_ticks = 0
         self._deadline: asyncio.Timeout | None = None
 
-    def begin(self, leg: Leg, command: Start | Reset) -> None:
+    def begin(self, leg: Leg, command: Start | Reset | Drain) -> None:
         self._legs[leg.request_id] = leg
         self._unaccepted.add(leg)
         self.add_load(leg.num_tokens, leg.num_sequences)
@@ -93,14 +94,14 @@ class Link(Member):
         """Keep connected, until cancelled."""
         num_failures = 0
         while not self.is_replaced:
-            cause = "the router let go of it"
+            cause = None  # stays so if the router lets go, which is no news
             try:
                 cause = await self._converse(session)
             except (aiohttp.ClientError, OSError, SignatureError, msgspec.DecodeError) as error:
                 cause = str(error) or "it does not answer"
             finally:
                 num_failures = 1 if self.status else num_failures + 1
-                self._lose(cause, is_news=num_failures == 1)
+                self._lose(cause or "the router let go of it", is_news=cause is not None and num_failures == 1)
             await asyncio.sleep(_RETRY_SECONDS[min(num_failures, len(_RETRY_SECONDS)) - 1])
 
     async def _converse(self, session: aiohttp.ClientSession) -> str:

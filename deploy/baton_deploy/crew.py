@@ -1,0 +1,113 @@
+"""The children of a one-host fleet: starts them, and changes the number of workers while they serve."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Collection
+from contextlib import closing, suppress
+
+import msgspec
+
+from baton_deploy.growth import next_worker
+from baton_deploy.layout import Layout
+from baton_deploy.own_router import client_of
+from baton_deploy.router_client import RouterError
+from baton_deploy.supervisor import Child, Program, Supervisor, stop
+from baton_router.scaling import Scale, Scaled
+from baton_shared.errors import StartupError
+from baton_worker.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+
+
+class Crew:
+    def __init__(self, supervisor: Supervisor, layout: Layout, secret: str) -> None:
+        self.router = client_of(layout.router, layout.router.admin_key)
+        self._supervisor = supervisor
+        self._layout = layout
+        self._secret = secret
+        self._settings = dict(layout.workers)  # by name, of each worker that was ever started
+        self._changing = asyncio.Lock()
+        self._answers: set[asyncio.Task[None]] = set()
+
+    async def launch(self, others: list[Program]) -> None:
+        """Start the layout's members and `others`. Returns when all serve, and raises if one exits first."""
+        programs = others + self._layout.programs(self._secret)
+        async with self._changing:
+            await self._until_ready(self._supervisor.start(programs), self._layout.workers)
+
+    async def drain(self) -> None:
+        # The router goes first, because the requests that it has admitted still need the workers.
+        await stop([self._supervisor.children["router"]], signal.SIGTERM)
+        await self._dismiss(self._live())
+
+    def hear(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Take a connection from the router. A change goes on to its end even if the caller hangs up."""
+        answer = asyncio.create_task(self._answer(reader, writer))
+        self._answers.add(answer)
+        answer.add_done_callback(self._answers.discard)
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(msgspec.DecodeError):
+            wish = msgspec.json.decode(await reader.readline(), type=Scale)
+            try:
+                async with self._changing:
+                    scaled = Scaled(await self._scale(wish))
+            except StartupError as error:
+                logger.warning("Not scaling %s to %d: %s", wish.role, wish.count, error)
+                scaled = Scaled(refusal=str(error))
+            writer.write(msgspec.json.encode(scaled))
+
+    async def _scale(self, wish: Scale) -> list[str]:
+        states = {worker["name"]: worker["state"] for worker in await asyncio.to_thread(self.router.workers)}
+        ready = {name for name, state in states.items() if state == "ready"}
+        names = [name for name, each in self._live().items() if each.role == wish.role]
+        # Ready workers are kept before others, and then those with low numbers.
+        names = [name for name in names if states.get(name) != "draining"]
+        names.sort(key=lambda name: (name not in ready, len(name), name))
+        kept, surplus = names[: wish.count], names[wish.count :]
+        if not surplus:
+            return kept + await self._hire(wish, wish.count - len(kept))
+        if ready.issubset(surplus):
+            raise StartupError("That would leave no ready worker. Add one in the other role first.")
+        await self._dismiss(surplus)
+        return kept
+
+    async def _hire(self, wish: Scale, count: int) -> list[str]:
+        """All of them, or none."""
+        new: dict[str, WorkerSettings] = {}
+        for _ in range(count):
+            name, settings = next_worker(self._layout, wish.role, self._live() | new)
+            new[name] = settings
+        self._settings |= new
+        _, *programs = msgspec.structs.replace(self._layout, workers=new).programs(self._secret)
+        try:
+            await self._until_ready(self._supervisor.start(programs), new)
+        except StartupError:
+            await self._dismiss(new)
+            raise
+        return list(new)
+
+    async def _dismiss(self, names: Collection[str]) -> None:
+        await stop([self._supervisor.children[name] for name in names], signal.SIGTERM)
+
+    def _live(self) -> dict[str, WorkerSettings]:
+        """The workers that run, or are about to be restarted."""
+        return {name: each for name, each in self._settings.items() if not self._supervisor.children[name].has_ended}
+
+    async def _until_ready(self, children: list[Child], worker_names: Collection[str]) -> None:
+        while not await asyncio.to_thread(self._are_ready, worker_names):
+            await asyncio.sleep(_POLL_SECONDS)
+            for child in children:
+                if child.has_ended:
+                    raise StartupError(child.ending.result())
+        for child in children:
+            child.has_served = True
+
+    def _are_ready(self, worker_names: Collection[str]) -> bool:
+        try:
+            return self.router.names("ready").issuperset(worker_names)
+        except RouterError:
+            return False

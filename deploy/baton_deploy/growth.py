@@ -1,0 +1,39 @@
+"""Decides the name and the device of a worker that joins a running one-host fleet. No I/O."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from itertools import count
+
+from msgspec.structs import replace
+
+from baton_deploy.layout import Layout
+from baton_shared.errors import StartupError
+from baton_shared.messages import Role
+from baton_worker.gpus import is_gpu
+from baton_worker.settings import WorkerSettings
+
+
+def next_worker(layout: Layout, role: Role, live: Mapping[str, WorkerSettings]) -> tuple[str, WorkerSettings]:
+    """One like those that the fleet began with, on the device of which the `live` workers have taken least."""
+
+    def neighbours(worker: WorkerSettings) -> list[WorkerSettings]:
+        return [other for other in live.values() if other.device == worker.device]
+
+    def taken_with(worker: WorkerSettings) -> Fraction:
+        return sum((Fraction(1, each.device_sharers) for each in (worker, *neighbours(worker))), Fraction())
+
+    first = list(layout.workers.values())
+    like = min(first + [replace(first[0], device=device) for device in layout.spare_devices], key=taken_with)
+    if taken_with(like) > 1 and _takes_its_share(like):
+        raise StartupError(
+            "There is no memory for another worker: the running ones have divided it between them. To leave room, "
+            f"start the fleet with --device-sharers {len(neighbours(like)) + 1} or more, or with --kv-cache-tokens."
+        )
+    prefix = str(like.name).rpartition(like.role)[0]
+    name = next(name for number in count(1) if (name := f"{prefix}{role}-{number}") not in live)
+    return name, replace(like, role=role, name=name)
+
+
+def _takes_its_share(worker: WorkerSettings) -> bool:
+    """Other workers size their cache by what is free as they start, and refuse if that is too little."""
+    return not (worker.simulate or worker.kv_cache_tokens) and bool(worker.memory_fraction or is_gpu(worker.device))

@@ -1,0 +1,58 @@
+import pytest
+from msgspec.structs import replace
+
+from baton_deploy.growth import next_worker
+from baton_deploy.layout import Layout
+from baton_router.settings import RouterSettings
+from baton_shared.errors import StartupError
+from baton_worker.settings import WorkerSettings
+
+
+def layout_of(*devices, prefix="", **settings):
+    names = [f"{prefix}generation-{number}" for number in range(1, len(devices) + 1)]
+    workers = [
+        WorkerSettings(model="m", name=name, device=device, **settings)
+        for name, device in zip(names, devices, strict=True)
+    ]
+    return Layout(RouterSettings(model="m"), dict(zip(names, workers, strict=True)))
+
+
+def grown(layout, count, role="generation"):
+    live = dict(layout.workers)
+    for _ in range(count):
+        live.update([next_worker(layout, role, live)])
+    return live
+
+
+def test_a_new_worker_is_like_the_first_and_has_the_lowest_free_number():
+    layout = layout_of("cpu", "cpu", prefix="generation-a-", dtype="float32")
+    first, second = layout.workers.values()
+    assert next_worker(layout, "generation", {second.name: second}) == (first.name, first)
+    assert grown(layout, 2, "context")["generation-a-context-2"] == replace(
+        first, role="context", name="generation-a-context-2"
+    )
+
+
+@pytest.mark.parametrize(("device", "settings"), [("cuda", {}), ("cpu", {"memory_fraction": 0.8})])
+def test_memory_is_never_promised_twice(device, settings):
+    layout = layout_of(device, device, device_sharers=3, **settings)
+    assert len(grown(layout, 1)) == 3
+    with pytest.raises(StartupError, match=r"no memory for another worker.*--device-sharers 4"):
+        grown(layout, 2)
+
+
+@pytest.mark.parametrize("settings", [{"kv_cache_tokens": 4096}, {"simulate": True}])
+def test_workers_that_take_no_share_are_not_counted(settings):
+    assert len(grown(layout_of("cuda", **settings), 5)) == 6
+
+
+def test_new_workers_go_to_the_gpu_with_the_most_room():
+    live = grown(layout_of("cuda:0", "cuda:0", "cuda:1", device_sharers=3), 3)
+    assert [each.device for each in live.values()][3:] == ["cuda:1", "cuda:0", "cuda:1"]
+
+
+def test_an_idle_gpu_is_used_before_any_refusal():
+    layout = replace(layout_of("cuda:0"), spare_devices=["cuda:1"])
+    assert grown(layout, 1)["generation-2"].device == "cuda:1"
+    with pytest.raises(StartupError, match="no memory for another worker"):
+        grown(layout, 2)
