@@ -88,20 +88,20 @@ async def _play(client: Client, shape: Workload, prose: Prose) -> tuple[list[Rep
     return await script.play(client), time.perf_counter() - began
 
 
-async def _measure(device: torch.device, folder: Path) -> bool:
-    """Prints the table, and tells whether it is met."""
+async def _measure(device: torch.device, folder: Path, table: list[str]) -> bool:
+    """Adds lines to `table`, and tells whether all its targets are met."""
     scale = _FULL if device.type == "cuda" else _REHEARSAL
     bandwidth = limits.bytes_per_second(device, scale.copied_bytes)
     matrix_rate = limits.operations_per_second(device, scale.dtype, scale.matrix_side)
     torch.cuda.empty_cache()
-    print(f"{device}: {bandwidth / 1e9:,.0f} GB/s, {matrix_rate / 1e12:.3g} TFLOP/s", flush=True)
+    table.append(f"{device}: {bandwidth / 1e9:,.0f} GB/s, {matrix_rate / 1e12:.3g} TFLOP/s")
     tokenizer = scale.subject.write(folder)
     bench, verdicts = _Bench(scale, tokenizer.backend_tokenizer), []
 
     def report(name: str, figure: str, target: str, is_met: bool) -> None:
         verdicts.append(is_met)
         verdict = f"target {target}: {'met' if is_met else 'MISSED'}" if scale is _FULL else "(rehearsal)"
-        print(f"{name:<28}{figure:<58}{verdict}", flush=True)
+        table.append(f"{name:<28}{figure:<58}{verdict}")
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -154,13 +154,16 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="With cpu, a rehearsal on a tiny model.")
     parser.add_argument("--skip-tests", action="store_true", help="Only measure.")
     options = parser.parse_args()
+    table: list[str] = []
     try:
         device = choose_device(options.device)
         have_passed = options.skip_tests or _run_tests(device)
         with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-            is_met = asyncio.run(_measure(device, Path(folder)))
+            is_met = asyncio.run(_measure(device, Path(folder), table))
     except* (BenchmarkError, StartupError) as failures:
         sys.exit(f"error: {failures.exceptions[0]}")
+    finally:
+        print(*table, sep="\n")  # after the fleet's log, and as far as it got
     sys.exit("error: the GPU tests failed." if not have_passed else 0 if is_met else "error: a target was missed.")
 
 

@@ -7,8 +7,9 @@ from tests import checkpoints
 from tests.fleet import Fleet
 from tests.fleets.calls import at_once, complete, prompt
 
-# A process of its own from the start, since CUDA does not survive a fork.
-FLAGS = {"prefix": ["env"], "dtype": "float32", "kv_cache_tokens": 2048, "block_size": 16, "max_running": 2}
+FLAGS = {"dtype": "float32", "kv_cache_tokens": 2048, "block_size": 16, "max_running": 2}
+if torch.cuda.device_count():
+    FLAGS["prefix"] = ["env"]  # a process of its own from the start, since CUDA does not survive a fork
 
 
 def serve(folder, tmp_path, context, generation):

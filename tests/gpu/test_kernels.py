@@ -100,6 +100,7 @@ def test_rotate_and_write(device, dtype, rotary_size, has_norms):
     assert_close(pages, exact)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's; infinity is right there
 def test_gate(device, dtype):
     both = 3 * normal(2, 2 * 2100, dtype=dtype)
     gates, values = both.double().chunk(2, dim=1)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from baton_worker.kernels.cuda.attention import TritonAttention
 from baton_worker.runner.fused_gpu import GpuFusedForward
 from baton_worker.runner.general import GeneralForward
 from baton_worker.runner.graphs import GraphedForward
@@ -41,6 +42,14 @@ def test_prompts_and_then_single_tokens_score_as_in_transformers(device, tmp_pat
             own += [score.chosen for score in result.scores]
     for sequence, own in zip(sequences, scores, strict=True):
         np.testing.assert_allclose(own, expected_scores(folder, sequence.token_ids), atol=2e-4)
+
+
+@slow
+def test_graphs_that_replay_a_stale_plan_are_not_used(device, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(TritonAttention, "refill", lambda *_: None)
+    folder = checkpoints.build("llama", tmp_path, **SMALL, num_hidden_layers=1)
+    assert isinstance(load(folder, device=str(device), max_running=2)._forward, GpuFusedForward)
+    assert "batches of [1, 2] do not reproduce" in caplog.text
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_moe"])

@@ -112,7 +112,8 @@ class Exchange:
 
     async def give(self, pull: Pull) -> AsyncIterator[bytes]:
         trees, num_given = self._scheduler.pool.trees, 0
-        while wanted := pull.blocks[num_given : num_given + (_BLOCKS_PER_COPY if pull.in_place else 1)]:
+        shared = self._runner.shared if pull.in_place else None
+        while wanted := pull.blocks[num_given : num_given + (_BLOCKS_PER_COPY if shared else 1)]:
             kind, path = wanted[0]
             if pull.awaited:
                 async for sign_of_life in _waiting(partial(self._is_to_come, trees[kind], path, pull.awaited)):
@@ -121,7 +122,7 @@ class Exchange:
             blocks = list(filter(None, takewhile(bool, (trees[kind].find(path) for kind, path in wanted))))
             if not blocks:
                 return
-            if pull.in_place and (shared := self._runner.shared):
+            if shared:
                 yield msgspec.msgpack.encode([Place(block.pages, shared.epochs[block.pages[0]]) for block in blocks])
             else:
                 yield self._runner.read_block(kind, blocks[0].pages, path_tokens(path))

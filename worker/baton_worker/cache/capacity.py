@@ -27,8 +27,9 @@ def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     memory = psutil.virtual_memory()
     for limit_file, stat_file, used_field in _CGROUP_FILES:
         if (cgroup / limit_file).is_file() and (limit := (cgroup / limit_file).read_text().strip()).isdigit():
-            used = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())[used_field]
-            return min(memory.total, int(limit)), min(memory.available, int(limit) - int(used))
+            stat = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
+            used = int(stat[used_field]) + int(stat.get("shmem", 0))  # other workers' pools are shared memory
+            return min(memory.total, int(limit)), min(memory.available, int(limit) - used)
     return memory.total, memory.available
 
 

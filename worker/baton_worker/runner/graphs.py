@@ -118,7 +118,8 @@ class _Probe:
     def __init__(self, forward: Forward, store: BlockStore, max_tokens: int) -> None:
         kinds = store.layout.kinds
         widths = [kind.num_pages for kind in kinds]
-        blocks = np.split(np.arange(2 * sum(widths), dtype=np.int32).reshape(2, -1), np.cumsum(widths)[:-1], axis=1)
+        pages = len(store.pool) - 1 - np.arange(2 * sum(widths), dtype=np.int32)  # whose addresses pass 32 bits
+        blocks = np.split(pages.reshape(2, -1), np.cumsum(widths)[:-1], axis=1)
         self._store = store
         self._tables = [block[:1] for block in blocks]
         self._idle_tables = [block[1:].repeat(-(-max_tokens // kinds[0].block_size), axis=0) for block in blocks]

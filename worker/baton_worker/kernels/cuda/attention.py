@@ -61,7 +61,8 @@ class TritonAttention:
         _, _, num_kv_heads, block_size, head_size = pages.shape
         group, width = query.shape[1] // num_kv_heads, max(_SMALLEST_SIDE, next_power_of_2(head_size))
         row_bytes = width * query.itemsize
-        self._tiles = self._tiles or self._cut_tiles(group, min(128, _QUERY_BYTES // row_bytes))
+        is_half = query.itemsize == 2  # exact float32 products have no tensor cores, and take many more registers
+        self._tiles = self._tiles or self._cut_tiles(group, min(128 if is_half else 64, _QUERY_BYTES // row_bytes))
         for tiles in self._tiles:
             grid = len(tiles.fields), num_kv_heads
             num_splits = min(_MAX_SPLITS, -(-self._num_programs // math.prod(grid)))
@@ -74,8 +75,8 @@ class TritonAttention:
                 KEYS=math.gcd(block_size, 64, max(_SMALLEST_SIDE, _KEY_BYTES // row_bytes)),
                 WINDOW=self.window,
                 SOFTCAP=softcap,
-                num_warps=8 if tiles.num_rows * width >= 128 * 128 else 4,
-                num_stages=3 if query.itemsize == 2 else 2,
+                num_warps=4 if is_half and tiles.num_rows * width < 128 * 128 else 8,
+                num_stages=3 if is_half else 2,
             )
             if num_splits > 1:
                 source.merge[(*grid, tiles.num_used_rows)](
