@@ -93,7 +93,8 @@ def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
 
 @function
 def count_attend(op: Attend, num_threads: int) -> int:
-    return _read_batch(op.batch).num_tiles * op.num_kv_heads
+    batch: Batch = _read_batch(op.batch)
+    return batch.num_tiles * op.num_kv_heads
 
 
 @function

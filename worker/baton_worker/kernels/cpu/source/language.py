@@ -80,9 +80,11 @@ def _type_offset(context: Any) -> Any:
     return lambda base, count: base if isinstance(base, types.CPointer) and isinstance(count, types.Integer) else None
 
 
-@lower_builtin(operator.add, types.CPointer, types.Integer)
 def _offset(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
     return builder.gep(values[0], [context.cast(builder, values[1], signature.args[1], types.int64)])
+
+
+lower_builtin(operator.add, types.CPointer, types.Integer)(_offset)
 
 
 def _caster(pointer: Any) -> Any:
@@ -98,10 +100,12 @@ as_pages = _caster(_POINTERS["page"])
 is_given = primitive(types.boolean, cgutils.is_not_null)
 
 
-@intrinsic
-def per_word(context: Any, pointer: Any) -> Any:
+def _per_word(context: Any, pointer: Any) -> Any:
     """How many of the pointer's elements make four bytes: a constant."""
     return types.int64(pointer), lambda context, *_: context.get_constant(types.int64, 32 // pointer.dtype.bitwidth)
+
+
+per_word: Any = intrinsic(_per_word)
 
 
 def reader(kind: Any) -> Any:

@@ -17,7 +17,8 @@ from baton_worker.kernels.cpu.source.vectors import dot_pairs, evens, load, odds
 
 # A tile's sums fill three quarters of the registers. One of few rows is wider, to have enough sums in flight.
 TILE_ROWS = 6
-_STRIPS_BY_ROWS = (0, 4, 4, 4, 4, 4, 4) if BUNDLE.target.wide else (0, 4, 2, 1, 1, 1, 1)
+_THREE_ROW_STRIPS = 1 if BUNDLE.target.has("neon") else 2  # NEON has no room for a second
+_STRIPS_BY_ROWS = (0, 4, 4, 4, 4, 4, 4) if BUNDLE.target.wide else (0, 4, 2, _THREE_ROW_STRIPS, 1, 1, 1)
 _registers = scratch(TILE_ROWS * 4 * LANES)
 
 Strided = tuple[Pointer, int]
@@ -52,7 +53,7 @@ def multiply(
                 (left[0] + row * left[1], left[1]),
                 (right[0] + strip * right[1], right[1]),
                 (result[0] + (row * result[1] + strip * LANES), result[1]),
-                (ahead + tile * num_steps * pace * width, pace),
+                (ahead + tile * num_steps * pace, pace),
                 num_steps,
                 add,
             )
@@ -102,7 +103,7 @@ def _tile(height: int, width: int, job: Job) -> None:
         store(sums + index * LANES, spread(0.0))
     for step in range(num_steps):
         for strip in range(width):
-            prefetch(ahead + (step * pace * width + strip * LANES))
+            prefetch(ahead + (strip * strip_stride + step * pace))
         for half in range(num_halves):
             for row in range(height):
                 factor = spread(rows[row * row_stride + step * num_halves + half])

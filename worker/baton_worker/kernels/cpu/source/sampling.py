@@ -37,7 +37,7 @@ def pick(op: Pick, row: int, num_tasks: int, num_threads: int) -> None:
         floor = _highest_floor(scores, weights, size, False, op.top_k[row])
     if op.top_p[row] < 1:
         floor = _highest_floor(scores, weights, size, True, op.top_p[row] * _kept(scores, weights, size, True, floor))
-    floor = max(floor, math.log(op.min_p[row]))
+    floor = max(floor, np.float32(math.log(op.min_p[row])))
     op.token_ids[row] = _draw(scores, weights, size, floor, op.keys + 2 * row, likeliest)
 
 

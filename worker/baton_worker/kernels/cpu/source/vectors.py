@@ -23,7 +23,7 @@ _FLOATS, _INTS, _SHORTS = (ir.VectorType(element, LANES) for element in (_F32, I
 _HAS_BFLOAT16 = BUNDLE.target.has("avx512bf16")
 
 
-class _BFloat(ir.Type):
+class _BFloat(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
 
