@@ -37,11 +37,12 @@ def with_graphs(forward: Forward, store: BlockStore, max_rows: int, max_tokens: 
         log.warning("Steps of a model with recurrent layers do not run as CUDA graphs")
         return forward
     probe = _Probe(forward, store, max_tokens)
-    if cause := _why_not_capturable(forward, probe.idle_batch(1), store.pool.device):
+    sizes = sorted({min(size, max_rows) for size in _SIZES})
+    batches = [probe.idle_batch(size) for size in sizes]
+    if store.pool.is_cuda and (cause := _why_not_capturable(forward, batches)):
         log.warning("This model waits for the GPU within a step, so it does not run as CUDA graphs (%s)", cause)
         return forward
-    sizes = sorted({min(size, max_rows) for size in _SIZES})
-    graphed = GraphedForward(forward, [probe.idle_batch(size) for size in sizes])
+    graphed = GraphedForward(forward, batches)
     if wrong := [size for size in sizes if not probe.is_reproduced(graphed, size)]:
         log.warning("CUDA graphs for batches of %s do not reproduce this model, so it runs without graphs", wrong)
         return forward
@@ -96,10 +97,12 @@ def _recorder(device: torch.device) -> Callable[[Callable[[], None]], Callable[[
     return record
 
 
-def _why_not_capturable(forward: Forward, batch: Batch, device: torch.device) -> str | None:
-    """A capture that fails can leave CUDA unusable, so torch is first asked to refuse what would fail it."""
-    forward(batch)
-    if device.type == "cuda":
+def _why_not_capturable(forward: Forward, batches: list[Batch]) -> str | None:
+    """A capture that fails can leave CUDA unusable, so torch is first asked to refuse what would fail it. Each size
+    is tried, because transformers chooses its kernels for experts by the number of tokens.
+    """
+    for batch in batches:
+        forward(batch)  # uploads its plans
         torch.cuda.set_sync_debug_mode("error")
         try:
             forward(batch)
