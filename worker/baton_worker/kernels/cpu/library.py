@@ -45,10 +45,9 @@ def _engine(bundle: Bundle) -> llvm.ExecutionEngine:
     digest = hashlib.sha256(msgspec.json.encode([bundle, version("numba"), version("llvmlite")]))
     for source in [folder / "ops.py", folder / "target.py", *sorted(folder.glob("source/*.py"))]:
         digest.update(source.read_bytes())
+    name = f"kernels/{digest.hexdigest()[:32]}.o"
     try:
-        code = cached_file(
-            f"kernels/{digest.hexdigest()[:32]}.o", functools.partial(compile_bundle, bundle)
-        ).read_bytes()
+        code = cached_file(name, functools.partial(compile_bundle, bundle)).read_bytes()
     except OSError as error:
         log.warning("Nothing can be cached (%s). Set XDG_CACHE_HOME to start sooner and to share weights.", error)
         with tempfile.NamedTemporaryFile() as file:

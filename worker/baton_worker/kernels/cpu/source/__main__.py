@@ -48,9 +48,7 @@ def main(path: Path) -> None:
         if not symbol.is_declaration and symbol.name != "run":
             symbol.linkage = "internal"
 
-    llvm.set_option(
-        "", "--unroll-runtime=false"
-    )  # a tile's step is long enough, and compiling takes far longer with it
+    llvm.set_option("", "--unroll-runtime=false")  # a tile's step is long enough as it is
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = BUNDLE.target
