@@ -92,7 +92,7 @@ class VirtualWorker(Member):
     def _wake(self) -> None:
         if not self._is_stepping:
             plan = self._scheduler.schedule()
-            for sequence in plan.pulls:
+            for sequence in (sequence for sequence in plan.admitted if sequence.missing):
                 num_bytes = len(sequence.missing) * SETTINGS.block_size * KV_BYTES_PER_TOKEN
                 self._clock.after(num_bytes / TRANSFER_BYTES_PER_SECOND, partial(self._finish_pull, sequence))
             if plan.sequences:

@@ -17,6 +17,7 @@ class Job(Struct, kw_only=True, frozen=True):
     prompt: "array[int]"  # of type "I"
     sampling: Sampling
     chat: Chat | None = None  # what the prompt was rendered from
+    caller_id: str | None = None  # the client's own name for the request
     tenant: str = ""
     cache_salt: str = ""
     priority: int = 0  # lower goes first
@@ -27,14 +28,20 @@ class Run(Protocol):
 
     context_worker: str
     generation_worker: str
-    num_cached_tokens: int  # known from the first output on; only ever falls, when a worker has to recompute
-    prompt_scores: list[Logprobs]  # for the prompt's tokens after the first, if asked for; known likewise
+    prompt_scores: list[Logprobs]  # for the prompt's tokens after the first, if asked; known from the first output on
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """Known likewise. It only ever falls, when a worker has to recompute."""
 
     async def outputs(self) -> list[Output]:
         """Wait for new tokens. Empty once every choice has ended. Safe to cancel. Raises `RequestError`."""
 
     def stop(self, choice: int) -> None:
         """End one choice early. No more of its tokens are returned."""
+
+    def log_fields(self) -> dict[str, object]:
+        """Its times, reuse and placement, once it is closed."""
 
     def close(self) -> None:
         """Free all that the job holds on any worker. The caller always does this, however the job ended."""

@@ -1,12 +1,21 @@
-"""A router's Prometheus metrics about its jobs."""
+"""A router's Prometheus metrics. Every label has a few fixed values."""
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
-FIRST_TOKEN = Histogram("baton_first_token_seconds", "From placing a job to its first token.", buckets=_SECONDS)
-PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of jobs that produced output.")
-CACHED_TOKENS = Counter("baton_cached_tokens", "Prompt tokens that no worker had to compute.")
-OUTPUT_TOKENS = Counter("baton_output_tokens", "Generated tokens.")
+REPLIES = Counter("baton_http_replies", "Replies of the public APIs. 499 is a hang-up.", ["route", "status"])
+GUARD_REFUSALS = Counter("baton_guard_refusals", "Requests refused for their template controls.")
 PLACEMENTS = Counter("baton_placements", "Jobs placed, by whether their phases were on separate workers.", ["mode"])
 FAILOVERS = Counter("baton_failovers", "Jobs that were placed again because their worker was lost or failed.")
+READY_WORKERS = Gauge("baton_ready_workers", "Workers that this router can place jobs on.", ["phase"])
+
+PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of jobs that produced output.")
+OUTPUT_TOKENS = Counter("baton_output_tokens", "Generated tokens.")
+_CACHED_TOKENS = Counter("baton_cached_tokens", "Prompt tokens that no worker had to compute.", ["source"])
+LOCAL_TOKENS, PEER_TOKENS = (_CACHED_TOKENS.labels(source) for source in ("local", "peer"))
+
+FIRST_TOKEN = Histogram("baton_first_token_seconds", "From placing a job to its first token.", buckets=_SECONDS)
+TOKEN_GAP = Histogram("baton_token_gap_seconds", "Between two tokens of a job, for one in eight.", buckets=_SECONDS)
+_STAGE = Histogram("baton_stage_seconds", "A request's time in each stage.", ["stage"], buckets=_SECONDS)
+STAGES = {stage: _STAGE.labels(stage) for stage in ("render", "queue", "context", "transfer", "generation")}

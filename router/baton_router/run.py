@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from baton_router import metrics
+from baton_router.account import Account
 from baton_router.fleet.link import Leg, Link
 from baton_router.itinerary import Itinerary, Route
 from baton_router.placement import Placement
@@ -29,12 +28,10 @@ class _Visit(Leg):
     def __init__(self, run: "FleetRun", link: Link, request_id: str, num_tokens: int) -> None:
         super().__init__(request_id, run.changed, num_tokens, len(run.open_choices))
         self.link = link
-        self.has_begun = False
         self.unheard = set(run.open_choices)  # the choices that it has given no token yet
         self._run = run
 
     def on_reuse(self, reuse: Reuse) -> None:
-        self.has_begun = True
         self._run.note_reuse(reuse, self.link)
 
     def on_output(self, output: Output) -> None:
@@ -47,7 +44,6 @@ class _Visit(Leg):
 class FleetRun:
     def __init__(self, start: Start, itinerary: Itinerary[Link]) -> None:
         self.context_worker = self.generation_worker = ""
-        self.num_cached_tokens = self._num_prompt_tokens = len(start.prompt) // TOKEN_BYTES
         self.prompt_scores: list[Logprobs] = []
         self.open_choices = start.outputs  # and the tokens of each so far
         self.changed = asyncio.Event()  # wakes the driver
@@ -57,11 +53,14 @@ class FleetRun:
         self._visits: list[_Visit] = []
         self._num_visits = 0
         self._unread: list[Output] = []
-        self._num_outputs = 0
         self._is_admitted = False
         self._error: RequestError | None = None
-        self._began = time.perf_counter()
+        self._account = Account(len(start.prompt) // TOKEN_BYTES)
         self._driver = asyncio.create_task(self._drive())
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self._account.num_cached_tokens
 
     async def admitted(self) -> None:
         while not self._is_admitted:
@@ -83,23 +82,22 @@ class FleetRun:
     def close(self) -> None:
         self._driver.cancel()
         self._leave_all()
-        if self._num_outputs:
-            metrics.PROMPT_TOKENS.inc(self._num_prompt_tokens)
-            metrics.CACHED_TOKENS.inc(self.num_cached_tokens)
-            metrics.OUTPUT_TOKENS.inc(self._num_outputs)
-            self._num_outputs = 0
+        self._account.close()
+
+    def log_fields(self) -> dict[str, object]:
+        workers = {"context_worker": self.context_worker, "generation_worker": self.generation_worker}
+        return self._account.fields() | workers
 
     def note_reuse(self, reuse: Reuse, link: Link) -> None:
-        self.num_cached_tokens = min(self.num_cached_tokens, reuse.num_cached_tokens)
+        self._account.reused(reuse)
         if self._itinerary.weights is None and link.serving:  # the answer's first token comes with this
             self._itinerary.weights = link.serving.format.weights
             self.prompt_scores = reuse.prompt_scores
-            metrics.FIRST_TOKEN.observe(time.perf_counter() - self._began)
 
     def note_output(self, output: Output) -> None:
         if (tokens := self.open_choices.get(output.choice)) is not None:
             tokens.append(output.token_id)
-            self._num_outputs += 1
+            self._account.token(len(tokens))
             self._unread.append(output)
             self._has_news.set()
             if output.finish_reason:
@@ -136,7 +134,7 @@ class FleetRun:
                     self._itinerary.avoided.add(setback.link)
                 elif error.status in (500, 502):
                     num_losses += 1
-                    metrics.FAILOVERS.inc()
+                    self._account.failed_over()
                 elif error.status != 503:  # the request's own fault; or the fleet's, if its members disagree
                     error.status = 500 if error.status == 409 else error.status
                     break
@@ -162,7 +160,7 @@ class FleetRun:
         if route.mode == "split":
             await self._hand_off(route, generation)
         else:
-            self._admit(route, generation, generation)
+            self._admit(route, route.generation)
         await self._until(lambda: False, generation)
 
     async def _hand_off(self, route: Route[Link], generation: _Visit) -> None:
@@ -174,7 +172,7 @@ class FleetRun:
             )
         context = self._visit(route, placement, "context")
         await self._until(lambda: context.is_accepted, context, generation)
-        self._admit(route, context, generation)
+        self._admit(route, placement)
         if placement.num_to_compute > _PREFETCH_TOKENS and self._start.sampling.max_tokens > 1:
             generation.link.send(Prefetch(generation.request_id, context.link.source, context.request_id))
         await self._until(lambda: context.unheard.isdisjoint(self.open_choices), context, generation)
@@ -216,12 +214,12 @@ class FleetRun:
     def _outputs_so_far(self) -> dict[int, list[int]]:
         return {choice: tokens.copy() for choice, tokens in self.open_choices.items()}
 
-    def _admit(self, route: Route[Link], context: _Visit, generation: _Visit) -> None:
-        self.context_worker, self.generation_worker = context.link.name, generation.link.name
+    def _admit(self, route: Route[Link], first: Placement[Link]) -> None:
+        self.context_worker, self.generation_worker = first.worker.name, route.generation.worker.name
         self._is_admitted = True
         self._itinerary.avoided.clear()
         self._has_news.set()
-        metrics.PLACEMENTS.labels(route.mode).inc()
+        self._account.placed(route.mode, first)
 
     async def _until(self, condition: Callable[[], bool], *needed: _Visit) -> None:
         """Wait for `condition`, or for the job's end. A visit that is still needed must not fail meanwhile."""

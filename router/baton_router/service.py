@@ -45,8 +45,10 @@ class Call(Struct):
     """What is known of a request besides its content."""
 
     id: str  # minted by the router
+    caller_id: str | None = None
     tenant: str = ""
     num_bytes: int = 0  # of its input
+    render_seconds: float | None = None
 
     async def compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Do work that grows with the input, off the event loop if that is large."""
@@ -108,7 +110,9 @@ class Service:
         options = request.options
         check_token_ids(options.logit_bias, self.renderer.vocab_size, "logit_bias")
         check_token_ids(options.stop_token_ids, self.renderer.vocab_size, "stop_token_ids")
+        began = time.perf_counter()
         chat, prompts = await call.compute(self.render, request.source, call.tenant, options.cache_salt)
+        call.render_seconds = time.perf_counter() - began
         rooms = [self._room_after(prompt) for prompt in prompts]
         template = self.renderer.template_source(chat.controls) if chat else ""
         plan = ReplyPlan(request.wishes, self.renderer.tokenizer, template, chat, prompts[0])
@@ -119,6 +123,7 @@ class Service:
                 prompt=prompt,
                 sampling=resolve_sampling(request, self._defaults, rooms[index], grammar),
                 chat=chat,
+                caller_id=call.caller_id,
                 tenant=call.tenant,
                 cache_salt=options.cache_salt or "",
                 priority=options.priority or 0,

@@ -16,6 +16,10 @@ class RequestError(Exception):
         self.code = code
 
 
+class GuardError(RequestError):
+    """A template control that the guard refuses."""
+
+
 class PromptTooLongError(RequestError):
     """A prompt that leaves no room for an answer. Agent clients know it by its wording, so each API words its own."""
 

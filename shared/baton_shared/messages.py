@@ -47,6 +47,7 @@ class Open(Struct, tag=True):
 
 class Start(Struct, tag=True, kw_only=True, omit_defaults=True):
     request_id: str
+    caller_id: str | None = None  # the client's own x-request-id, for the log
     phase: Phase
     prompt: bytes  # token ids, as little-endian 32-bit integers
     outputs: dict[int, list[int]]  # each choice that is still open, and its tokens so far
@@ -98,7 +99,11 @@ class Reset(Struct, tag=True):
     tenant: bytes | None
 
 
-Command = Start | Prefetch | Resume | Stop | Cancel | Renew | Reset
+class Drain(Struct, tag=True):
+    request_id: str
+
+
+Command = Start | Prefetch | Resume | Stop | Cancel | Renew | Reset | Drain
 
 
 # From worker to worker
@@ -112,12 +117,22 @@ class Ask(Struct, tag=True):
     prompt: bytes
 
 
+class Meet(Struct, tag=True):
+    """How would a worker on the peer's host map its pool? The answer is nil if none may."""
+
+    format: CacheFormat
+
+
 class Pull(Struct, tag=True):
     """Answered by a frame for each block, in order, for as long as they are there."""
 
     format: CacheFormat
     blocks: list[tuple[int, bytes]]  # layer kind and path
     awaited: str | None = None  # a request of the peer's; while that lasts, a block that is not there is waited for
+    in_place: bool = False  # the asker has mapped the pool, so a frame just says where the next few blocks lie
+
+
+Question = Ask | Meet | Pull
 
 
 # News
@@ -132,7 +147,7 @@ class Serving(Struct, tag=True, frozen=True):
 
 
 class Accepted(Struct, tag=True):
-    """A request is admitted, or a reset is done."""
+    """A request is admitted, a reset is done, or a drain has begun."""
 
     request_id: str
 
@@ -149,6 +164,9 @@ class Reuse(Struct, tag=True):
 
     request_id: str
     num_cached_tokens: int
+    num_pulled_tokens: int = 0  # those of them that came from another worker
+    queue_seconds: float = 0.0
+    transfer_seconds: float = 0.0
     prompt_scores: list[Logprobs] = []
 
 

@@ -5,7 +5,7 @@ import os
 import struct
 import time
 from collections import deque
-from typing import Self
+from typing import Literal, Self
 
 from baton_shared.errors import StartupError
 
@@ -18,10 +18,13 @@ _SEAL = struct.Struct("!B4s")  # format version, key id
 _ADDRESS = struct.Struct("!d16s16s")  # expiry, nonce, the receiver's boot id
 
 
-class SignatureError(Exception):
-    """Bytes that are not to be trusted. `reason` is one of a few fixed words."""
+Reason = Literal["unsigned", "unknown format", "another secret", "altered", "misaddressed", "expired", "replayed"]
 
-    def __init__(self, reason: str) -> None:
+
+class SignatureError(Exception):
+    """Bytes that are not to be trusted."""
+
+    def __init__(self, reason: Reason) -> None:
         super().__init__(reason)
         self.reason = reason
 

@@ -4,15 +4,16 @@ import asyncio
 import logging
 from concurrent.futures import Executor
 from contextlib import suppress
+from time import perf_counter
 
 from baton_shared.errors import RequestError
-from baton_shared.messages import Failed, Output, Reuse, Source, Start
+from baton_shared.messages import Failed, Source, Start
 from baton_worker import metrics
 from baton_worker.cache.pool import Pool
 from baton_worker.exchange import Exchange
-from baton_worker.grammar import Matcher
 from baton_worker.leases import GRACE_SECONDS, Leases
 from baton_worker.outbox import Outbox
+from baton_worker.request import Request
 from baton_worker.scheduler import Plan, Scheduler
 from baton_worker.sequence import Sequence
 from baton_worker.settings import WorkerSettings
@@ -23,31 +24,13 @@ from baton_worker.transfer import Peers
 log = logging.getLogger(__name__)
 
 
-class Request:
-    """A request from its arrival to its last token on this worker."""
-
-    def __init__(self, start: Start, outbox: Outbox) -> None:
-        self.start = start
-        self.outbox = outbox
-        self.grammar: Matcher | None = None
-        self.sequences: dict[int, Sequence] = {}  # the open choices; none before the request is submitted
-        self.matchers: dict[int, Matcher] = {}
-        self.choices = set(start.outputs)
-        self.num_cached_tokens: int | None = None  # as last reported
-        self.may_commit = True  # until the cache is reset
-        self.prefetch: asyncio.Task[None] | None = None
-
-    def end_prefetch(self) -> None:
-        if self.prefetch:
-            self.prefetch.cancel()
-
-
 class Engine:
     """All of its state belongs to the event loop. Only `Runner.run` happens in another thread."""
 
     def __init__(self, runner: Runner, thread: Executor, peers: Peers, settings: WorkerSettings) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages), settings)
+        epochs = runner.shared.epochs if runner.shared else None
+        self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
         self.exchange = Exchange(runner, self.scheduler, peers)
         self.requests: dict[str, Request] = {}
         self.stepper = Stepper(runner, thread)
@@ -68,6 +51,7 @@ class Engine:
     ) -> None:
         """Run a request's choices from `outputs` on. `num_at_source` is None in a hand-off, where that is all."""
         request.end_prefetch()
+        request.waiting_since = perf_counter()
         request.choices &= outputs.keys()
         for choice in sorted(request.choices):
             sequence = request.sequences[choice] = Sequence(self.scheduler.pool, request.start, choice, outputs[choice])
@@ -80,7 +64,7 @@ class Engine:
                 request.matchers[choice] = request.grammar.copy()
                 request.matchers[choice].consume(outputs[choice])
         if not request.choices:
-            del self.requests[request.start.request_id]
+            self.requests.pop(request.start.request_id).end()
         self._has_work.set()
 
     def stop(self, request_id: str, choice: int) -> None:
@@ -116,8 +100,8 @@ class Engine:
             if num_preempted := self.scheduler.num_preemptions - num_preemptions:
                 metrics.PREEMPTIONS.inc(num_preempted)
                 self._has_work.set()
-            for sequence in plan.pulls:
-                self._pulls[sequence] = asyncio.create_task(self._pull(sequence))
+            for sequence in plan.admitted:
+                self._begin(self.requests[sequence.request_id], sequence)
             if plan.sequences:
                 await self._step(plan)
             elif self.scheduler.waiting and self.leases:  # leases are all that is in the way
@@ -126,6 +110,12 @@ class Engine:
                 self.leases.revoke_oldest()
             else:
                 await self._has_work.wait()
+
+    def _begin(self, request: Request, sequence: Sequence) -> None:
+        if request.queue_seconds is None:
+            request.queue_seconds = perf_counter() - request.waiting_since
+        if sequence.missing:
+            self._pulls[sequence] = asyncio.create_task(self._pull(request, sequence))
 
     async def _step(self, first: Plan) -> None:
         """Run a plan, and then for as long as possible the next one while this thread deals with the last."""
@@ -156,33 +146,28 @@ class Engine:
                     self.fail(sequence.request_id, error)
 
     def _emit(self, request: Request, sequence: Sequence, result: Result) -> None:
-        request_id, token_id, reason = sequence.request_id, sequence.token_ids[-1], sequence.finish_reason()
-        if request.num_cached_tokens is None or sequence.num_cached_tokens < request.num_cached_tokens:
-            scores = sequence.scores if request.num_cached_tokens is None else []
-            request.num_cached_tokens = sequence.num_cached_tokens
-            request.outbox.notify(Reuse(request_id, sequence.num_cached_tokens, scores))
-        request.outbox.output(Output(request_id, sequence.choice, token_id, reason, result.logprobs))
-
-        if reason:
+        request_id, output = sequence.request_id, request.report(sequence, result.logprobs)
+        if output.finish_reason:
             self.stop(request_id, sequence.choice)
         elif request.start.phase == "context":
             self._close(request, sequence.choice)
             self.scheduler.detach(sequence)
             self.leases.grant(request_id, request.outbox, sequence.holding)
         elif request.grammar:
-            request.matchers[sequence.choice].consume([token_id])
+            request.matchers[sequence.choice].consume([output.token_id])
 
     def _close(self, request: Request, choice: int) -> Sequence | None:
         request.choices.discard(choice)
         if not request.choices:
-            del self.requests[request.start.request_id]
-            request.end_prefetch()
+            self.requests.pop(request.start.request_id).end()
         return request.sequences.pop(choice, None)
 
-    async def _pull(self, sequence: Sequence) -> None:
+    async def _pull(self, request: Request, sequence: Sequence) -> None:
         assert sequence.source
+        began = perf_counter()
         try:
             await self.exchange.pull(sequence.source, sequence)
         finally:
+            request.transfer_seconds += perf_counter() - began
             self._pulls.pop(sequence, None)
             self._has_work.set()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -51,6 +52,11 @@ class Grammars:
         matcher = LLMatcher(self._token_index(), grammar, log_level=0, limits=_LIMITS)
         _raise_if_failed(matcher)
         return Matcher(matcher, self._vocab_size, self._end_of_text_ids)
+
+    def warm_up(self) -> None:
+        """Indexing a tokenizer holds the GIL for up to a second, so it is done before there are streams to stall."""
+        with suppress(RequestError):  # a request for constrained output gets this error
+            self._token_index()
 
     def _token_index(self) -> LLTokenizer:
         with self._index_lock:

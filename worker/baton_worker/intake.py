@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from array import array
 
 import msgspec
@@ -9,13 +10,27 @@ import numpy as np
 
 from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.errors import PromptTooLongError, RequestError
-from baton_shared.messages import Accepted, Cancel, Command, Failed, Prefetch, Renew, Reset, Resume, Start, Status, Stop
+from baton_shared.messages import (
+    Accepted,
+    Cancel,
+    Command,
+    Drain,
+    Failed,
+    Prefetch,
+    Renew,
+    Reset,
+    Resume,
+    Start,
+    Status,
+    Stop,
+)
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.renderer import Renderer
 from baton_worker import metrics
-from baton_worker.engine import Engine, Request
+from baton_worker.engine import Engine
 from baton_worker.grammar import Grammars
 from baton_worker.outbox import Outbox
+from baton_worker.request import Request
 from baton_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -60,6 +75,10 @@ class Intake:
             case Reset():
                 engine.reset(command.tenant)
                 outbox.notify(Accepted(request_id))
+            case Drain():
+                self.is_draining = True
+                outbox.notify(Accepted(request_id))
+                signal.raise_signal(signal.SIGTERM)
 
     def hang_up(self, outbox: Outbox) -> None:
         """A router is gone, and with it its clients."""

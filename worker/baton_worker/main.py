@@ -30,6 +30,8 @@ _DRAIN_POLL_SECONDS = 0.05
 
 
 def serve(settings: WorkerSettings, keyring: Keyring) -> None:
+    # OpenMP reads this as torch loads. By default it spins for milliseconds, even on the core of the thread it awaits.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     uvloop.run(Worker(settings, keyring).serve())
     os._exit(0)  # the step thread may be loading or hung, and Python would wait for it
 
@@ -75,8 +77,10 @@ class Worker:
         if self._settings.simulate:
             return Simulator(self._settings, self._checkpoint, self._renderer)
         from baton_worker.runner.load import load_runner  # imports torch
+        from baton_worker.runner.parallel import load_parallel
 
-        return load_runner(self._settings, self._checkpoint)
+        load = load_parallel if self._settings.tensor_parallel > 1 else load_runner
+        return load(self._settings, self._checkpoint)
 
     async def _run(self, peers: Peers, publisher: Publisher) -> None:
         thread = ThreadPoolExecutor(1, "step")
@@ -84,6 +88,7 @@ class Worker:
         gc.freeze()  # or each full collection would walk through all of torch, in the middle of a stream
         engine = Engine(runner, thread, peers, self._settings)
         grammars = Grammars(self._renderer.tokenizer, runner.vocab_size, self._checkpoint.end_of_text_ids)
+        grammars.warm_up()
         self._intake = Intake(engine, self._renderer, grammars, self._settings)
         self._server.open(self._intake)
         publisher.pool = engine.scheduler.pool

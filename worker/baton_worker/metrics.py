@@ -1,8 +1,11 @@
 """A worker's Prometheus metrics."""
 
+from typing import get_args
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from baton_shared.messages import Status
+from baton_shared.signing import Reason
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -18,9 +21,12 @@ def _gauge(name: str, help_text: str, *labels: str) -> Gauge:
 
 COMPUTED_TOKENS = _counter("computed_tokens", "Tokens that went through the model.")
 PULLED_BLOCKS = _counter("pulled_blocks", "Blocks that came from another worker.")
+COPIED_BLOCKS = _counter("copied_blocks", "Those of them that were copied straight out of its memory.")
 FAILED_PULLS = _counter("failed_pulls", "Pulls that ended early, so that the rest was recomputed.")
 PREEMPTIONS = _counter("preemptions", "Sequences that gave up their blocks for want of room.")
 SIGNATURE_REFUSALS = _counter("signature_refusals", "Envelopes that were refused.", "reason")
+for _reason in get_args(Reason):  # from zero, so that the first refusal shows as an increase
+    SIGNATURE_REFUSALS.labels(_reason)
 RENDER_MISMATCHES = _counter("render_mismatches", "Sampled requests that rendered differently here.")
 
 SEQUENCES = _gauge("sequences", "Sequences on this worker.", "state")

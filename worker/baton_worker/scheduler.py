@@ -19,7 +19,7 @@ PATIENCE_STEPS = 1000
 class Plan(Struct):
     step: Step
     sequences: list[Sequence]  # one for each span
-    pulls: list[Sequence]  # newly admitted, with blocks missing
+    admitted: list[Sequence]  # the caller pulls the blocks that these are missing
     is_followed: bool = False  # by a step that was scheduled ahead
 
 
@@ -34,8 +34,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.num_preemptions = 0
-        self._step_tokens = settings.step_tokens
-        self._max_running = min(settings.max_running, settings.step_tokens)
+        self._step_tokens = settings.step_budget
+        self._max_running = min(settings.max_running, settings.step_budget)
         self._reserve_to_end = settings.policy == "guaranteed-no-evict"
         self._has_state = not all(kind.divisible for kind in pool.kinds)
         self._num_steps = 0
@@ -186,7 +186,7 @@ class Scheduler:
                 return
             if sequence.leader and sequence.leader[0] in self.running and self.is_underway(sequence.leader):
                 continue
-            num_tokens = longest_prefix(self.pool, sequence.chain, sequence.reuse_limit)
+            num_tokens = sequence.num_local = longest_prefix(self.pool, sequence.chain, sequence.reuse_limit)
             sequence.leader = self.find_leader(sequence.chain, num_tokens, sequence.reuse_limit, self.running)
             if sequence.leader:
                 sequence.num_expected = sequence.leader[1]
@@ -206,8 +206,7 @@ class Scheduler:
             self.running.append(sequence)
             sequence.missing = missing
             sequence.num_cached_tokens = min(sequence.num_cached_tokens, num_tokens)
-            if missing:
-                plan.pulls.append(sequence)
+            plan.admitted.append(sequence)
             if self._has_state:
                 # Later prompts will share this one's end, or branch off where it does.
                 size, limit = sequence.chain.block_size, len(sequence.token_ids) - 1

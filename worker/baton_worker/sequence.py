@@ -30,6 +30,7 @@ class Sequence:
         # The length at which this worker's part is over.
         self.final_length = len(self.token_ids) + 1 if start.phase == "context" else self._max_tokens
         self.num_cached_tokens = self.num_prompt_tokens  # falls to the least that it ever resumed from
+        self.num_local = 0  # the tokens that this worker's own cache had, when it last resumed
         self.scores: list[Logprobs] = []
         self._num_scores = self.num_prompt_tokens - 1 if start.sampling.score_prompt and not output else 0
 

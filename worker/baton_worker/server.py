@@ -10,12 +10,11 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from baton_shared.messages import (
     MAX_MESSAGE_BYTES,
     STATUS_SECONDS,
-    Ask,
     Command,
     Failed,
     Frame,
     Open,
-    Pull,
+    Question,
     Serving,
     Status,
     differences,
@@ -31,7 +30,7 @@ _OPEN_SECONDS = 10.0
 _TICK_SECONDS = STATUS_SECONDS / 5  # how soon a router hears of load that other routers have caused
 
 _COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-_QUESTIONS: msgspec.msgpack.Decoder[Ask | Pull] = msgspec.msgpack.Decoder(Ask | Pull)
+_QUESTIONS: msgspec.msgpack.Decoder[Question] = msgspec.msgpack.Decoder(Question)
 
 
 class Server:
@@ -143,8 +142,7 @@ class Server:
             return web.Response(
                 status=409, text=f"the workers differ in {differences(question.format, exchange.format)}"
             )
-        bodies = exchange.offer(question) if isinstance(question, Ask) else exchange.give(question)
-        return await transfer.answer(request, replies, bodies)
+        return await transfer.answer(request, replies, exchange.answer(question))
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(status=503, text="a step hangs") if self._is_stalled else web.Response(text="ok")

@@ -8,10 +8,12 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 from aiohttp import web
 
+from baton_router import metrics
 from baton_router.answer import Answer, Delta
 from baton_router.apis import body
 from baton_router.service import Call, Service
-from baton_shared.errors import RequestError
+from baton_shared.errors import GuardError, RequestError
+from baton_shared.request_log import log_request, milliseconds
 
 T = TypeVar("T")
 
@@ -60,6 +62,8 @@ class Exchange:
         self.service = service
         self.call = call
         self.headers = {"x-request-id": call.id}
+        self.answer: Answer | None = None
+        self.error: RequestError | None = None
 
     async def read(self, schema: type[T]) -> T:
         limit = self.service.settings.max_body_bytes
@@ -79,6 +83,7 @@ class Exchange:
 
     async def deliver(self, answer: Answer, reply: Reply, *, stream: bool | None) -> web.StreamResponse:
         """Closes the answer, also when a hang-up cancels this."""
+        self.answer = answer
         try:
             if stream:
                 return await self._stream(answer, reply)
@@ -89,12 +94,26 @@ class Exchange:
         return self.respond(await reply.whole(totals))
 
     def as_request_error(self, error: Exception) -> RequestError:
-        if isinstance(error, RequestError):
-            return error
-        # An exception's own message may quote the prompt, which must not reach the log.
-        stack = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("Request %s failed with %s:\n%s", self.call.id, type(error).__name__, stack)
-        return RequestError(f"The router failed. Its log has the cause, under {self.call.id}.", status=500)
+        if not isinstance(error, RequestError):
+            # An exception's own message may quote the prompt, which must not reach the log.
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("Request %s failed with %s:\n%s", self.call.id, type(error).__name__, stack)
+            error = RequestError(f"The router failed. Its log has the cause, under {self.call.id}.", status=500)
+        self.error = error
+        return error
+
+    def record(self, route: str, status: int) -> None:
+        """Count and log the request. A stream that failed after its headers counts with its error's status."""
+        call, error = self.call, self.error
+        status = error.status if error else status
+        metrics.REPLIES.labels(route, status).inc()
+        fields: dict[str, object] = {"id": call.id, "caller_id": call.caller_id, "route": route, "status": status}
+        if isinstance(error, GuardError):
+            metrics.GUARD_REFUSALS.inc()
+        if call.render_seconds is not None:
+            metrics.STAGES["render"].observe(call.render_seconds)
+            fields["render_ms"] = milliseconds(call.render_seconds)
+        log_request(fields | self.answer.runs[0].log_fields() if self.answer else fields)
 
     async def _stream(self, answer: Answer, reply: Reply) -> web.StreamResponse:
         # Headers wait for the first token or keep-alive, so that until then a failure has its own HTTP status.

@@ -1,5 +1,6 @@
 """The public routes, and what they all do: mint an id, identify the tenant, shape a refusal and count the reply."""
 
+import re
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -7,7 +8,6 @@ from typing import Protocol
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import Counter
 from redis.asyncio import Redis
 
 from baton_router.apis import chat, completions, messages, models, responses, tokens
@@ -25,7 +25,7 @@ _Route = Callable[[Exchange], Awaitable[web.StreamResponse]]
 
 _ANY_PATH = "/{path:.*}"
 _HUNG_UP = 499
-_REPLIES = Counter("baton_http_replies", "Replies of the public APIs. 499 is a hang-up.", ["route", "status"])
+_CALLER_ID = re.compile(r"[ -~]{1,128}")
 
 
 class Doorkeeper(Protocol):
@@ -76,7 +76,8 @@ def error_response(
 
 def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, tenants: Doorkeeper) -> Handler:
     async def handle(http: web.Request) -> web.StreamResponse:
-        exchange = Exchange(http, service, Call(secrets.token_hex(16)))
+        caller_id = _CALLER_ID.match(http.headers.get("x-request-id", ""))
+        exchange = Exchange(http, service, Call(secrets.token_hex(16), caller_id and caller_id[0]))
         status = _HUNG_UP
         try:
             try:
@@ -87,7 +88,7 @@ def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, ten
             status = response.status
             return response
         finally:
-            _REPLIES.labels(label, status).inc()
+            exchange.record(label, status)
 
     return handle
 

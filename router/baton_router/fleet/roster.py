@@ -5,6 +5,7 @@ from itertools import count
 
 import aiohttp
 
+from baton_router import metrics
 from baton_router.fleet.link import Link
 from baton_router.fleet.view import View
 from baton_shared.signing import Keyring
@@ -20,6 +21,7 @@ class Roster:
         self._session = session
         self._keyring = keyring
         self._tasks: dict[Link, asyncio.Task[None]] = {}
+        self._regroup()
 
     def add(self, registration: Registration) -> Link:
         taken = {link.slot for link in self.links.values()}
@@ -47,3 +49,5 @@ class Roster:
 
     def _regroup(self) -> None:
         self.view.regroup(self.links.values())
+        metrics.READY_WORKERS.labels("context").set(sum(len(cohort.context) for cohort in self.view.cohorts))
+        metrics.READY_WORKERS.labels("generation").set(sum(len(cohort.generation) for cohort in self.view.cohorts))

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-from baton_shared.errors import RequestError
+from baton_shared.errors import GuardError
 from baton_shared.rendering.chat import Controls
 from baton_shared.rendering.sandbox import SANDBOX
 from baton_shared.rendering.template import Template
@@ -40,9 +40,9 @@ def merge_controls(
     values = defaults | injected | requested
     inner_name = values.pop("chat_template", None)
     if inner_name is not None and not isinstance(inner_name, str):
-        raise RequestError("chat_template must be the name of one of the model's templates.", param=_PARAM)
+        raise GuardError("chat_template must be the name of one of the model's templates.", param=_PARAM)
     if template is not None and requested.get("chat_template") not in (None, template):
-        raise RequestError(
+        raise GuardError(
             "chat_template and chat_template_kwargs name different templates. Give only one.", param="chat_template"
         )
     return Controls(
@@ -69,7 +69,7 @@ class Guard:
 
     def check(self, controls: Controls, template: Template) -> None:
         if controls.has_tools and not template.may_read("tools"):
-            raise RequestError(
+            raise GuardError(
                 "This model's chat template never reads tools. Remove them, or use a model that supports tools.",
                 param="tools",
             )
@@ -79,7 +79,7 @@ class Guard:
             if not known and key not in controls.injected:
                 self._object_to(key[:_MAX_SHOWN_CHARS], template, only_warn=controls.allow_unused)
         if all(controls.values.get(switch) for switch in _SWITCHES):
-            raise RequestError(
+            raise GuardError(
                 "continue_final_message and add_generation_prompt cannot both be true. Set only one.",
                 param="continue_final_message",
             )
@@ -95,7 +95,7 @@ class Guard:
             problem = "must be a list of objects"
         else:
             return
-        raise RequestError(f"{key!r} in {_PARAM} {problem}.", param=_PARAM)
+        raise GuardError(f"{key!r} in {_PARAM} {problem}.", param=_PARAM)
 
     def _object_to(self, key: str, template: Template, *, only_warn: bool) -> None:
         if only_warn:
@@ -106,7 +106,7 @@ class Guard:
         readable = self.readable(template)
         nearest = difflib.get_close_matches(key.lower(), {*readable, *_ALWAYS_ACCEPTED, *self._token_names}, n=1)
         suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise RequestError(
+        raise GuardError(
             f"The model's chat template never reads {key!r} in {_PARAM}.{suggestion} "
             f"It reads {', '.join(readable) or 'no controls'}.",
             param=_PARAM,

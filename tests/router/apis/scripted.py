@@ -96,6 +96,9 @@ class ScriptedRun:
     def close(self):
         self.closed.set()
 
+    def log_fields(self):
+        return {}
+
 
 def logprobs_of(token_id, sampling):
     if sampling.num_logprobs is None:

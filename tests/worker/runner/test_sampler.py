@@ -23,7 +23,9 @@ def wish(prompt=(1,), output=(), allowed=None, choice=0, **settings):
     mask = None
     if allowed is not None:
         mask = np.packbits(np.isin(np.arange(64), allowed), bitorder="little").view(np.int32)
-    return Draw(Sampling(max_tokens=9, **settings), choice, len(prompt) + len(output), [*prompt, *output], len(prompt), mask)
+    return Draw(
+        Sampling(max_tokens=9, **settings), choice, len(prompt) + len(output), [*prompt, *output], len(prompt), mask
+    )
 
 
 def random_logits(num_rows=1):
