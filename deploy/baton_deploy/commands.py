@@ -1,5 +1,6 @@
 """What each `baton` command does. Each imports what it runs only once chosen, so none loads another's libraries."""
 
+import asyncio
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -43,9 +44,14 @@ def up(values: dict[str, Any]) -> None:
 def router(values: dict[str, Any]) -> None:
     """Run one router of a fleet."""
     settings, keyring = make_settings(RouterSettings, values), Keyring.from_environment()
-    from baton_router.main import serve
+    if settings.processes > 1:
+        from baton_deploy.router_processes import run
 
-    serve(settings, keyring)
+        asyncio.run(run(settings))
+    else:
+        from baton_router.main import serve
+
+        serve(settings, keyring)
 
 
 def worker(values: dict[str, Any]) -> None:

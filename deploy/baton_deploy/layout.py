@@ -18,7 +18,7 @@ from baton_worker.settings import WorkerSettings
 logger = logging.getLogger(__name__)
 
 # -P keeps the current folder, and whatever modules lie in it, off the import path.
-_BATON = [sys.executable, "-P", "-m", "baton_deploy"]
+BATON = [sys.executable, "-P", "-m", "baton_deploy"]
 _MOST_FOR_WEIGHTS = 0.75  # of a worker's part of a GPU. Any more leaves steps and the cache next to nothing
 
 
@@ -35,11 +35,11 @@ class Layout(Struct, frozen=True):
     def programs(self, secret: str) -> list[Program]:
         """The router, then the workers. Settings travel as variables; a worker's name is repeated for `ps`."""
         shared = {"BATON_SECRET": secret, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        router = Program(name="router", command=[*_BATON, "router"], variables=shared | as_variables(self.router))
+        router = Program(name="router", command=[*BATON, "router"], variables=shared | as_variables(self.router))
         return [router] + [
             Program(
                 name=name,
-                command=[*_BATON, "worker", "--role", settings.role, "--name", name],
+                command=[*BATON, "worker", "--role", settings.role, "--name", name],
                 variables=shared | as_variables(settings),
                 may_leave=True,
             )

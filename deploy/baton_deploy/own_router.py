@@ -16,10 +16,14 @@ _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def claim_port(settings: RouterSettings) -> int:
     """The router's port, once it is seen to be free: otherwise a stranger's server would be asked, with a key."""
+    with listen(settings) as listener:
+        return int(listener.getsockname()[1])
+
+
+def listen(settings: RouterSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        with socket.create_server((settings.host, settings.port), family=family) as listener:
-            return int(listener.getsockname()[1])
+        return socket.create_server((settings.host, settings.port), family=family)
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
         raise StartupError(

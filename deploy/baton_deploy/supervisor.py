@@ -29,6 +29,7 @@ class Program(Struct, frozen=True, kw_only=True):
     name: str
     command: list[str]  # every user of the host can read it, so it holds no secret
     variables: dict[str, str] = {}  # added to this process's own
+    files: list[int] = []  # descriptors that it inherits
     quiet: bool = False  # show its output only to explain a failed start
     may_leave: bool = False  # a clean exit is a drain, not a crash
 
@@ -91,6 +92,7 @@ class Child:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
+                pass_fds=program.files,
                 limit=_MAX_LINE_BYTES,
                 process_group=self._process_group,
             )
@@ -116,6 +118,14 @@ async def stop(children: Collection[Child], how: signal.Signals, timeout: float 
         child.stop(how)
     if children:
         await asyncio.wait([child.ending for child in children], timeout=timeout)
+
+
+def stop_signals() -> asyncio.Queue[signal.Signals]:
+    """From now on, SIGINT and SIGTERM arrive in this queue."""
+    arrivals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, arrivals.put_nowait, number)
+    return arrivals
 
 
 class Supervisor:

@@ -22,7 +22,7 @@ from baton_deploy.layout import Gpus, lay_out
 from baton_deploy.own_router import claim_port, curl_line
 from baton_deploy.private_redis import private_redis
 from baton_deploy.settings import UpSettings
-from baton_deploy.supervisor import Program, supervise
+from baton_deploy.supervisor import Program, stop_signals, supervise
 from baton_router.scaling import SOCKET_VARIABLE
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
@@ -78,9 +78,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 async def _run_fleet(values: dict[str, Any], gpus: Gpus | None, launched: float) -> None:
-    stop_requests: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop_requests.put_nowait, number)
+    stop_requests = stop_signals()
     up = make_settings(UpSettings, values)
     scratch = Path(tempfile.mkdtemp(prefix="baton-"))  # open to its owner alone
     async with supervise(scratch) as supervisor:

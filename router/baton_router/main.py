@@ -3,6 +3,9 @@
 import asyncio
 import gc
 import logging
+import os
+import socket
+from contextlib import suppress
 
 import uvloop
 from aiohttp import web
@@ -13,7 +16,7 @@ from baton_router.dispatch import Dispatcher
 from baton_router.fleet.discovery import Discovery
 from baton_router.fleet.roster import Roster
 from baton_router.operations import Operations
-from baton_router.settings import RouterSettings
+from baton_router.settings import LISTENER_VARIABLE, RouterSettings
 from baton_router.tenants import Tenants
 from baton_shared import network, table
 from baton_shared.checkpoint import Checkpoint
@@ -21,6 +24,10 @@ from baton_shared.rendering.renderer import Renderer
 from baton_shared.signing import Keyring
 
 log = logging.getLogger(__name__)
+
+_MEETING_SECONDS = 1.0
+# Requests make few cycles. At Python's default, the collector mostly visits objects that are about to be freed anyway.
+_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 def serve(settings: RouterSettings, keyring: Keyring) -> None:
@@ -52,7 +59,17 @@ async def _serve(
             redis=redis,
             keyring=keyring,
         )
-        async with network.listening(app, settings, settings.port) as runner:
+        duties = [roster.run(), Discovery(table.TableReader(redis, keyring), roster, model).run()]
+        if settings.api_keys_file:
+            duties.append(tenants.keep_reloading())
+        tasks = [asyncio.create_task(duty) for duty in duties]
+        listener = None
+        if descriptor := os.environ.get(LISTENER_VARIABLE):
+            listener = socket.socket(fileno=int(descriptor))
+            # Until this process has met the workers, it would refuse requests that the others can serve.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(roster.has_had_workers.wait(), _MEETING_SECONDS)
+        async with network.listening(app, settings, settings.port, listener) as runner:
 
             async def drain() -> None:
                 """Take no new connection, and close each open one after its current request."""
@@ -65,9 +82,7 @@ async def _serve(
                 runner.server.pre_shutdown()
                 await runner.server.shutdown(settings.drain_seconds)
 
-            duties = [roster.run(), Discovery(table.TableReader(redis, keyring), roster, model).run()]
-            if settings.api_keys_file:
-                duties.append(tenants.keep_reloading())
             gc.freeze()
+            gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
             log.info("The router listens at %s", network.base_url(settings, settings.host, runner))
-            await network.run_until_stopped(duties, drain, settings.drain_seconds)
+            await network.run_until_stopped(tasks, drain, settings.drain_seconds)

@@ -1,6 +1,11 @@
 """A router's Prometheus metrics. Every label has a few fixed values."""
 
-from prometheus_client import Counter, Gauge, Histogram
+import os
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from baton_router.settings import METRICS_VARIABLE
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
@@ -8,7 +13,9 @@ REPLIES = Counter("baton_http_replies", "Replies of the public APIs. 499 is a ha
 GUARD_REFUSALS = Counter("baton_guard_refusals", "Requests refused for their template controls.")
 PLACEMENTS = Counter("baton_placements", "Jobs placed, by whether their phases were on separate workers.", ["mode"])
 FAILOVERS = Counter("baton_failovers", "Jobs that were placed again because their worker was lost or failed.")
-READY_WORKERS = Gauge("baton_ready_workers", "Workers that this router can place jobs on.", ["phase"])
+READY_WORKERS = Gauge(
+    "baton_ready_workers", "Workers that this router can place jobs on.", ["phase"], multiprocess_mode="mostrecent"
+)
 
 PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of jobs that produced output.")
 OUTPUT_TOKENS = Counter("baton_output_tokens", "Generated tokens.")
@@ -19,3 +26,12 @@ FIRST_TOKEN = Histogram("baton_first_token_seconds", "From placing a job to its 
 TOKEN_GAP = Histogram("baton_token_gap_seconds", "Between two tokens of a job, for one in eight.", buckets=_SECONDS)
 _STAGE = Histogram("baton_stage_seconds", "A request's time in each stage.", ["stage"], buckets=_SECONDS)
 STAGES = {stage: _STAGE.labels(stage) for stage in ("render", "queue", "context", "transfer", "generation")}
+
+
+def registry() -> CollectorRegistry:
+    """The metrics of the whole router, however many processes it has."""
+    if METRICS_VARIABLE not in os.environ:
+        return REGISTRY
+    summed = CollectorRegistry()
+    MultiProcessCollector(summed)  # type: ignore[no-untyped-call]
+    return summed

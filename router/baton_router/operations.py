@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from baton_router import metrics
 from baton_router.apis.routes import error_response
 from baton_router.dispatch import Dispatcher
 from baton_router.fleet.roster import Roster
@@ -31,7 +32,7 @@ class Operations:
         self._roster = roster
         self._dispatcher = dispatcher
         self._tenants = tenants
-        self._export_metrics = make_aiohttp_handler()
+        self._export_metrics = make_aiohttp_handler(metrics.registry())
 
     def routes(self) -> list[web.RouteDef]:
         return [

@@ -6,9 +6,16 @@ from msgspec import Meta, field
 
 from baton_shared.settings import MemberSettings
 
+# Each process of a router that has several is given these.
+LISTENER_VARIABLE = "BATON_LISTENER"  # the descriptor of the socket that they share
+METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # the folder where prometheus_client keeps the values of each
+
 
 class RouterSettings(MemberSettings, kw_only=True, frozen=True):
     port: Annotated[int, Meta(ge=0, le=65535, description="The port of the public APIs.")] = 8000
+    processes: Annotated[
+        int, Meta(ge=1, le=64, description="How many processes serve that port. Each can fill one core.")
+    ] = 1
     served_model_name: Annotated[
         tuple[str, ...], Meta(description="A name that clients may send instead of MODEL; * accepts any.")
     ] = ()

@@ -3,10 +3,10 @@
 import asyncio
 import os
 import signal
+import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -14,16 +14,25 @@ from aiohttp import web
 from baton_shared.errors import StartupError
 from baton_shared.settings import MemberSettings
 
+_BACKLOG = 4096
+
 
 @asynccontextmanager
-async def listening(app: web.Application, settings: MemberSettings, port: int) -> AsyncIterator[web.AppRunner]:
-    """Serve `app`. A handler is cancelled when its client hangs up, and on leaving this context."""
+async def listening(
+    app: web.Application, settings: MemberSettings, port: int, listener: socket.socket | None = None
+) -> AsyncIterator[web.AppRunner]:
+    """Serve `app`, on `listener` if the port is already open. A handler is cancelled when its client hangs up, and on
+    leaving this context.
+    """
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
         tls = _server_tls(settings)
         try:
-            await web.TCPSite(runner, settings.host, port, ssl_context=tls, backlog=4096).start()
+            if listener:
+                await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
+            else:
+                await web.TCPSite(runner, settings.host, port, ssl_context=tls, backlog=_BACKLOG).start()
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise StartupError(
@@ -66,7 +75,7 @@ def _server_tls(settings: MemberSettings) -> ssl.SSLContext | None:
 
 
 async def run_until_stopped(
-    duties: list[Coroutine[Any, Any, None]], drain: Callable[[], Awaitable[None]], drain_seconds: float
+    duties: Sequence[Awaitable[None]], drain: Callable[[], Awaitable[None]], drain_seconds: float
 ) -> None:
     """Run endless `duties`. SIGTERM ends them once `drain` returns or its time is up, and SIGINT at once."""
     loop = asyncio.get_running_loop()
@@ -78,7 +87,7 @@ async def run_until_stopped(
         await terminated.wait()
         await asyncio.wait([asyncio.ensure_future(drain())], timeout=drain_seconds)
 
-    tasks = [asyncio.create_task(duty) for duty in (*duties, drain_when_told(), interrupted.wait())]
+    tasks = [asyncio.ensure_future(duty) for duty in (*duties, drain_when_told(), interrupted.wait())]
     done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     while pending:  # Python 3.11's `wait_for`, which redis uses, can swallow a cancellation
         for task in pending:

@@ -18,6 +18,7 @@ class Roster:
     def __init__(self, session: aiohttp.ClientSession, keyring: Keyring) -> None:
         self.links: dict[bytes, Link] = {}  # by boot id
         self.view: View[Link] = View()
+        self.has_had_workers = asyncio.Event()
         self._session = session
         self._keyring = keyring
         self._tasks: dict[Link, asyncio.Task[None]] = {}
@@ -49,5 +50,7 @@ class Roster:
 
     def _regroup(self) -> None:
         self.view.regroup(self.links.values())
+        if self.view.cohorts:
+            self.has_had_workers.set()
         metrics.READY_WORKERS.labels("context").set(sum(len(cohort.context) for cohort in self.view.cohorts))
         metrics.READY_WORKERS.labels("generation").set(sum(len(cohort.generation) for cohort in self.view.cohorts))
