@@ -15,6 +15,7 @@ from baton_deploy.flags import add_flag, flags_of, read_flags
 from baton_deploy.settings import FileSettings
 from baton_deploy.settings_file import read_settings_file
 from baton_shared.errors import StartupError
+from baton_shared.request_log import TIME_FORMAT
 
 _PACKAGES = ("baton_shared", "baton_router", "baton_worker", "baton_deploy")
 _FILE_FLAGS = flags_of(FileSettings)
@@ -67,7 +68,7 @@ def _explain(unknown: list[str], command: Command) -> str:
 
 
 def _start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt=TIME_FORMAT)
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
     # Otherwise transformers tells a router, which needs none, that torch is missing.

@@ -22,7 +22,7 @@ class Account:
 
     def placed(self, mode: Mode, placement: Placement[Link]) -> None:
         """`placement` is that of the worker which computes the prompt."""
-        metrics.PLACEMENTS.labels(mode).inc()
+        metrics.placements(mode).inc()
         self._placement = self._placement or {
             "mode": mode,
             "predicted_ms": milliseconds(placement.seconds),

@@ -1,7 +1,7 @@
 """The one stream of output: a run's tokens become deltas, which every API formats, streamed or not."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -44,8 +44,10 @@ class Choice(Struct, gc=False):
     has_called: bool = False
     ended: bool = False
 
-    def add(self, output: Output) -> Delta:
+    def add(self, output: Output, delta: Delta) -> None:
+        """Read one more token into `delta`."""
         self.num_tokens += 1
+        delta.tokens.append(output)
         reason = output.finish_reason
         silent = reason == "stop" and output.token_id not in self.kept_ids
         text = "" if silent else self.detokenizer.add(output.token_id)
@@ -61,7 +63,8 @@ class Choice(Struct, gc=False):
                 text += self.stops.end()
 
         if self.parser is None:
-            events: list[Event] = [Text(text)] if text else []
+            if text:
+                delta.events.append(Text(text))
         else:
             events = self.parser.feed(text)
             if self.parser.done:
@@ -73,12 +76,11 @@ class Choice(Struct, gc=False):
                     self.num_reasoning_tokens = self.num_tokens
                 elif isinstance(event, ToolCall):
                     self.has_called = True
+            delta.events += events
 
-        if not reason:
-            return Delta(output.choice, [output], events)
-        self.ended = True
-        finish = Finish("tool_calls") if self.has_called and reason == "stop" else Finish(reason, stop_string)
-        return Delta(output.choice, [output], events, finish)
+        if reason:
+            self.ended = True
+            delta.finish = Finish("tool_calls") if self.has_called and reason == "stop" else Finish(reason, stop_string)
 
 
 class Answer:
@@ -92,21 +94,26 @@ class Answer:
         self._source = runs[0] if len(runs) == 1 else Batch(runs, jobs[0].sampling.num_choices)
 
     async def deltas(self) -> list[Delta]:
-        """Wait for the next step, while `num_open`. One delta for each token. Safe to cancel."""
+        """Wait for the next step, while `num_open`. One delta for each choice that has new tokens. Safe to cancel."""
         outputs = await self._source.outputs()
         if not outputs:
             raise RequestError("The answer broke off before its end. Try again.", status=502)
-        deltas = []
+        deltas: dict[int, Delta] = {}
         for output in outputs:
             choice = self.choices[output.choice]
             if choice.ended:
                 continue
-            deltas.append(choice.add(output))
+            if output.choice not in deltas:
+                deltas[output.choice] = Delta(output.choice, [], [])
+            choice.add(output, deltas[output.choice])
             if choice.ended:
                 self.num_open -= 1
                 if not output.finish_reason:
                     self._source.stop(output.choice)
-        return deltas
+        for delta in deltas.values():
+            if len(delta.events) > 1:
+                delta.events = _joined(delta.events)
+        return [*deltas.values()]
 
     async def whole(self) -> list[Delta]:
         """Wait for the end. One delta for each choice, in order."""
@@ -118,7 +125,7 @@ class Answer:
                 total.events += delta.events
                 total.finish = delta.finish
         for total in totals:
-            total.events = list(_joined(total.events))
+            total.events = _joined(total.events)
         return totals
 
     def close(self) -> None:
@@ -141,9 +148,11 @@ class Answer:
         return sum(choice.num_reasoning_tokens for choice in self.choices)
 
 
-def _joined(events: list[Event]) -> Iterable[Event]:
+def _joined(events: list[Event]) -> list[Event]:
+    joined: list[Event] = []
     for kind, group in itertools.groupby(events, type):
         if kind is ToolCall:
-            yield from group
+            joined += group
         else:
-            yield kind("".join(event.text for event in group if not isinstance(event, ToolCall)))
+            joined.append(kind("".join([event.text for event in group if not isinstance(event, ToolCall)])))
+    return joined

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import secrets
+from functools import lru_cache
 from hashlib import sha256
 
 import msgspec
@@ -18,6 +19,8 @@ from baton_shared.errors import RequestError
 from baton_shared.messages import Drain, Reset, Start
 from baton_shared.signing import Keyring
 from baton_shared.table import Model
+
+_root_key = lru_cache(maxsize=1024)(root_key)
 
 
 class Dispatcher:
@@ -42,7 +45,7 @@ class Dispatcher:
             prompt=job.prompt.tobytes(),
             outputs={choice: [] for choice in range(job.sampling.num_choices)},
             sampling=job.sampling,
-            root=root_key(self._keyring.current, self._model.config, job.tenant, job.cache_salt),
+            root=_root_key(self._keyring.current, self._model.config, job.tenant, job.cache_salt),
             tenant=_tenant_tag(job.tenant),
             priority=job.priority,
             renderer=self._model.tokenizer_and_template,
@@ -97,5 +100,6 @@ async def _tell(links: list[Link], command: Reset | Drain) -> list[str]:
     return [link.name for link in links if link not in legs or not legs[link].is_accepted]
 
 
+@lru_cache(maxsize=1024)
 def _tenant_tag(tenant: str) -> bytes:
     return sha256(tenant.encode(errors="surrogatepass")).digest()[:16] if tenant else b""

@@ -31,6 +31,7 @@ _ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 def serve(settings: RouterSettings, keyring: Keyring) -> None:
+    network.allow_many_connections()
     tenants = Tenants(settings)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     renderer = Renderer.load(checkpoint, settings.chat_template)

@@ -1,6 +1,7 @@
 """A router's Prometheus metrics. Every label has a few fixed values."""
 
 import os
+from functools import cache
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -9,9 +10,9 @@ from baton_router.settings import METRICS_VARIABLE
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
-REPLIES = Counter("baton_http_replies", "Replies of the public APIs. 499 is a hang-up.", ["route", "status"])
+_REPLIES = Counter("baton_http_replies", "Replies of the public APIs. 499 is a hang-up.", ["route", "status"])
 GUARD_REFUSALS = Counter("baton_guard_refusals", "Requests refused for their template controls.")
-PLACEMENTS = Counter("baton_placements", "Jobs placed, by whether their phases were on separate workers.", ["mode"])
+_PLACEMENTS = Counter("baton_placements", "Jobs placed, by whether their phases were on separate workers.", ["mode"])
 FAILOVERS = Counter("baton_failovers", "Jobs that were placed again because their worker was lost or failed.")
 READY_WORKERS = Gauge(
     "baton_ready_workers", "Workers that this router can place jobs on.", ["phase"], multiprocess_mode="mostrecent"
@@ -26,6 +27,10 @@ FIRST_TOKEN = Histogram("baton_first_token_seconds", "From placing a job to its 
 TOKEN_GAP = Histogram("baton_token_gap_seconds", "Between two tokens of a job, for one in eight.", buckets=_SECONDS)
 _STAGE = Histogram("baton_stage_seconds", "A request's time in each stage.", ["stage"], buckets=_SECONDS)
 STAGES = {stage: _STAGE.labels(stage) for stage in ("render", "queue", "context", "transfer", "generation")}
+
+# Looking a series up by its labels costs more than counting in it.
+replies = cache(_REPLIES.labels)
+placements = cache(_PLACEMENTS.labels)
 
 
 def registry() -> CollectorRegistry:

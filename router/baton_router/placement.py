@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from statistics import fmean
 from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
@@ -78,15 +77,13 @@ def place(
     candidates = _candidates(prompt, group, turn)
     # One rate prices the request's own work everywhere. Otherwise noise in the rates would send all of a light load
     # to one worker, and leave the other caches empty. A slow worker still shows in its queue.
-    compute_rate = fmean(
-        [worker.compute_rate for worker in candidates if worker.compute_rate] or [ASSUMED_COMPUTE_RATE]
-    )
-    fetch_rate = fmean(
-        [worker.fetch_rate for worker in candidates if worker.fetch_rate] or [compute_rate * ASSUMED_FETCH_SPEEDUP]
-    )
+    compute_rate = _mean([worker.compute_rate for worker in candidates if worker.compute_rate]) or ASSUMED_COMPUTE_RATE
+    fetch_rate = _mean([worker.fetch_rate for worker in candidates if worker.fetch_rate])
+    fetch_rate = fetch_rate or compute_rate * ASSUMED_FETCH_SPEEDUP
     fetch_seconds = min(1 / fetch_rate + CROWDING / compute_rate, 1 / compute_rate)
     # Computing also holds up the worker's other requests, which fetching does not.
-    source, num_at_source = _best_source(prompt, peers) if computes and 2 * fetch_rate > compute_rate else (None, 0)
+    may_fetch = computes and prompt.matches and 2 * fetch_rate > compute_rate
+    source, num_at_source = _best_source(prompt, peers) if may_fetch else (None, 0)
     if not computes:
         num_at_source = prompt.num_tokens  # the context worker will have it all
 
@@ -108,12 +105,17 @@ def place(
 
 def _candidates(prompt: Prompt, group: Group[W], turn: int) -> dict[W, int]:
     """The workers to score, and the tokens that each has. Of equals the first wins, so the rotation comes first."""
-    workers = [group.workers[(turn + offset) % len(group)] for offset in range(min(len(group), NUM_IN_ROTATION))]
+    size = len(group)
+    workers = [group.workers[(turn + offset) % size] for offset in range(min(size, NUM_IN_ROTATION))]
     candidates = {worker: _match_of(worker, prompt.matches) * prompt.block_size for worker in workers}
-    if len(group) > NUM_IN_ROTATION:
+    if size > NUM_IN_ROTATION:
         for worker, num_blocks in islice(group.holders(prompt.matches), NUM_BEST_MATCHES):
             candidates[worker] = num_blocks * prompt.block_size
     return candidates
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values) if values else 0.0
 
 
 def _match_of(worker: Worker, matches: Matches) -> int:

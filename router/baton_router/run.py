@@ -21,14 +21,16 @@ MAX_LOSSES = 2  # a job that loses a third worker may well be what kills them
 MAX_REFUSALS = 3  # full workers to try, before the client is told to come back
 _MAX_ATTEMPTS = 20
 _PREFETCH_TOKENS = 512  # a longer context phase takes several steps, so the hand-off can overlap it
+_TOKENS_PER_READ = 256  # a slow client catches up in parts, and other streams go on between them
 _WAIT_FOR_WORKER = (100, 0.05)  # how often, and how many seconds apart, an admitted job looks for a worker
 
 
 class _Visit(Leg):
-    def __init__(self, run: "FleetRun", link: Link, request_id: str, num_tokens: int) -> None:
+    def __init__(self, run: "FleetRun", link: Link, request_id: str, phase: Phase, num_tokens: int) -> None:
         super().__init__(request_id, run.changed, num_tokens, len(run.open_choices))
         self.link = link
-        self.unheard = set(run.open_choices)  # the choices that it has given no token yet
+        # The choices that it has given no token yet. Only a hand-off waits for those.
+        self.unheard = set[int]() if phase == "both" else set(run.open_choices)
         self._run = run
 
     def on_reuse(self, reuse: Reuse) -> None:
@@ -47,7 +49,8 @@ class FleetRun:
         self.prompt_scores: list[Logprobs] = []
         self.open_choices = start.outputs  # and the tokens of each so far
         self.changed = asyncio.Event()  # wakes the driver
-        self._has_news = asyncio.Event()  # wakes the client
+        self._loop = asyncio.get_running_loop()
+        self._reader = self._loop.create_future()  # wakes the client, for each token, at less cost than an event
         self._start = start
         self._itinerary = itinerary
         self._visits: list[_Visit] = []
@@ -56,7 +59,7 @@ class FleetRun:
         self._is_admitted = False
         self._error: RequestError | None = None
         self._account = Account(len(start.prompt) // TOKEN_BYTES)
-        self._driver = asyncio.create_task(self._drive())
+        self._driver = self._loop.create_task(self._drive())
 
     @property
     def num_cached_tokens(self) -> int:
@@ -67,9 +70,12 @@ class FleetRun:
             await self._news()
 
     async def outputs(self) -> list[Output]:
+        if len(self._unread) > _TOKENS_PER_READ:
+            await asyncio.sleep(0)
         while not self._unread and self.open_choices:
             await self._news()
-        outputs, self._unread = self._unread, []
+        outputs = self._unread[:_TOKENS_PER_READ]
+        del self._unread[:_TOKENS_PER_READ]
         return outputs
 
     def stop(self, choice: int) -> None:
@@ -99,16 +105,20 @@ class FleetRun:
             tokens.append(output.token_id)
             self._account.token(len(tokens))
             self._unread.append(output)
-            self._has_news.set()
+            self._wake_reader()
             if output.finish_reason:
                 del self.open_choices[output.choice]
                 self.changed.set()
 
-    async def _news(self) -> None:
+    def _news(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
-        self._has_news.clear()
-        await self._has_news.wait()
+        self._reader = self._loop.create_future()
+        return self._reader
+
+    def _wake_reader(self) -> None:
+        if not self._reader.done():
+            self._reader.set_result(None)
 
     async def _drive(self) -> None:
         try:
@@ -118,7 +128,7 @@ class FleetRun:
         except Exception:
             log.exception("Request %s failed in the router", self._start.request_id)
             self._error = RequestError("The router failed on this request.", status=500)
-        self._has_news.set()
+        self._wake_reader()
 
     async def _persevere(self) -> None:
         num_losses = 0
@@ -195,7 +205,7 @@ class FleetRun:
     def _visit(self, route: Route[Link], placement: Placement[Link], phase: Phase) -> _Visit:
         link, is_first_phase = placement.worker, phase != "generation"
         self._num_visits += 1
-        visit = _Visit(self, link, f"{self._start.request_id}.{self._num_visits}", placement.num_to_compute)
+        visit = _Visit(self, link, f"{self._start.request_id}.{self._num_visits}", phase, placement.num_to_compute)
         self._visits.append(visit)
         start = replace(
             self._start,
@@ -218,7 +228,7 @@ class FleetRun:
         self.context_worker, self.generation_worker = first.worker.name, route.generation.worker.name
         self._is_admitted = True
         self._itinerary.avoided.clear()
-        self._has_news.set()
+        self._wake_reader()
         self._account.placed(route.mode, first)
 
     async def _until(self, condition: Callable[[], bool], *needed: _Visit) -> None:

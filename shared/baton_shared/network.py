@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import resource
 import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from aiohttp import web
@@ -41,6 +42,13 @@ async def listening(
         yield runner
     finally:
         await runner.cleanup()
+
+
+def allow_many_connections() -> None:
+    """Each takes a file, and a process often starts with a limit of 1,024 or fewer that it may raise itself."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # a sandbox may forbid it
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def base_url(settings: MemberSettings, host: str, runner: web.AppRunner) -> str:

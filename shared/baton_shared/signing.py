@@ -29,10 +29,24 @@ class SignatureError(Exception):
         self.reason = reason
 
 
+class _Signer:
+    """HMAC-SHA256 under one key. Setting a key up costs more than signing a short message, so it is done once."""
+
+    def __init__(self, key: bytes) -> None:
+        self._keyed = hmac.new(key, digestmod="sha256")
+
+    def mac(self, *parts: bytes | memoryview) -> bytes:
+        mac = self._keyed.copy()
+        for part in parts:
+            mac.update(part)
+        return mac.digest()
+
+
 class Key:
     def __init__(self, secret: str) -> None:
         self._secret = os.fsencode(secret)
         self._derived: dict[str, bytes] = {}
+        self._signers: dict[str, _Signer] = {}
         self.id = self.derive("key id")[:4]
 
     def derive(self, purpose: str) -> bytes:
@@ -42,7 +56,9 @@ class Key:
         return self._derived[purpose]
 
     def mac(self, purpose: str, data: bytes | memoryview) -> bytes:
-        return hmac.digest(self.derive(purpose), data, "sha256")
+        if purpose not in self._signers:
+            self._signers[purpose] = _Signer(self.derive(purpose))
+        return self._signers[purpose].mac(data)
 
 
 class Keyring:
@@ -94,14 +110,13 @@ class Replies:
     """
 
     def __init__(self, key: Key, nonce: bytes) -> None:
-        self._key = key.mac("reply", nonce)
+        self._signer = _Signer(key.mac("reply", nonce))
         self._num_frames = 0
 
     def mac(self, body: bytes | memoryview) -> bytes:
-        mac = hmac.new(self._key, self._num_frames.to_bytes(8), "sha256")
-        mac.update(body)
+        mac = self._signer.mac(self._num_frames.to_bytes(8), body)
         self._num_frames += 1
-        return mac.digest()
+        return mac
 
     def verify(self, frame: bytes) -> memoryview:
         """The body of a frame that is a body followed by its MAC."""

@@ -15,7 +15,7 @@ from baton_worker.cache.pool import Pool
 
 log = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 0.025  # changes are gathered for this long, which bounds a worker's load on Redis
+_BATCH_SECONDS = 0.05  # changes are gathered for this long, which bounds a worker's load on Redis
 _RETRY_SECONDS = 0.25
 
 

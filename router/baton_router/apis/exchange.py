@@ -106,7 +106,7 @@ class Exchange:
         """Count and log the request. A stream that failed after its headers counts with its error's status."""
         call, error = self.call, self.error
         status = error.status if error else status
-        metrics.REPLIES.labels(route, status).inc()
+        metrics.replies(route, status).inc()
         fields: dict[str, object] = {"id": call.id, "caller_id": call.caller_id, "route": route, "status": status}
         if isinstance(error, GuardError):
             metrics.GUARD_REFUSALS.inc()

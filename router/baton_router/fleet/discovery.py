@@ -13,7 +13,9 @@ from baton_shared.table import HEARTBEAT_SECONDS, Change, Model, TableReader, sp
 
 log = logging.getLogger(__name__)
 
-_BATCH_SECONDS = 0.02  # changes are read in batches, since each read has a fixed cost
+# Changes are read in batches, since a read costs about as much as a request. Meanwhile the router goes by what it
+# expects of the prompts that it has placed.
+_BATCH_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
 
 

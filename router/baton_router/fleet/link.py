@@ -39,7 +39,7 @@ _FRAMES = msgspec.msgpack.Decoder(Frame)
 
 
 class Leg:
-    """One request's stay on one worker. `changed` is set whenever it is accepted, begins its output or fails."""
+    """One request's stay on one worker. `changed` is set whenever it is accepted or fails."""
 
     def __init__(self, request_id: str, changed: asyncio.Event, num_tokens: int = 0, num_sequences: int = 0) -> None:
         self.request_id = request_id
@@ -160,6 +160,7 @@ class Link(Member):
             leg.error = RequestError(notice.message, status=notice.status, param=notice.param)
         else:
             leg.on_reuse(notice)
+            return
         leg.changed.set()
 
     def _lose(self, cause: str, is_news: bool) -> None:
