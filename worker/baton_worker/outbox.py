@@ -2,7 +2,7 @@
 
 import asyncio
 
-from baton_shared.messages import Notice, Output
+from baton_shared.messages import Notice, Output, Status
 
 
 class Outbox:
@@ -10,6 +10,8 @@ class Outbox:
 
     def __init__(self) -> None:
         self.has_news = asyncio.Event()
+        self.last_status: Status | None = None  # that this router was sent
+        self.quiet_seconds = 0.0  # since then, rounded up to a tick
         self._notices: list[Notice] = []
         self._outputs: list[Output] = []
 

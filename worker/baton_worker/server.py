@@ -65,15 +65,15 @@ class Server:
             outbox.has_news.set()
 
     async def keep_reporting(self) -> None:
-        reported, quiet_seconds = self.status(), 0.0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             if self._intake:
                 self._intake.engine.stepper.watchdog.tick(_TICK_SECONDS)
-            status, quiet_seconds = self.status(), quiet_seconds + _TICK_SECONDS
-            if status != reported or quiet_seconds >= STATUS_SECONDS:
-                reported, quiet_seconds = status, 0.0
-                self.report()
+            status = self.status()
+            for outbox in self._outboxes:
+                outbox.quiet_seconds += _TICK_SECONDS
+                if status != outbox.last_status or outbox.quiet_seconds >= STATUS_SECONDS:
+                    outbox.has_news.set()
 
     @property
     def _is_stalled(self) -> bool:
@@ -122,7 +122,8 @@ class Server:
 
     async def _send(self, socket: web.WebSocketResponse, outbox: Outbox, replies: Replies) -> None:
         while await outbox.has_news.wait() and not self._is_stalled:
-            body = msgspec.msgpack.encode(Frame(self.status(), *outbox.take()))
+            outbox.last_status, outbox.quiet_seconds = self.status(), 0.0
+            body = msgspec.msgpack.encode(Frame(outbox.last_status, *outbox.take()))
             try:
                 await socket.send_bytes(body + replies.mac(body))
             except ConnectionError:

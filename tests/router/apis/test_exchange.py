@@ -152,6 +152,16 @@ async def test_a_step_is_one_write(router, path):
     assert num_chunks == 3
 
 
+async def test_tokens_that_wait_together_are_one_chunk_for_each_choice(router):
+    router.fleet.say("Z" * 11, "Q" * 11)
+    router.fleet.tokens_per_step = 4
+    choices = [event["choices"][0] for event in await router.accepted(CHAT, stream=True, n=2, return_token_ids=True)]
+    for index, letter in enumerate("ZQ"):
+        _, *chunks = (choice for choice in choices if choice["index"] == index)
+        assert [chunk["delta"]["content"] for chunk in chunks] == [letter * 4, letter * 4, letter * 3]
+        assert [len(chunk["token_ids"]) for chunk in chunks] == [4, 4, 4]
+
+
 async def test_a_large_prompt_is_rendered_off_the_event_loop(router, monkeypatch):
     threads, render = [], router.renderer.render
     monkeypatch.setattr(router.renderer, "render", lambda *args: threads.append(threading.get_ident()) or render(*args))
