@@ -2,40 +2,22 @@
 
 import argparse
 import asyncio
-import contextlib
 import itertools
-import re
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import AsyncIterator, Iterator
 
-import psutil
-from msgspec import Struct
-
-from baton_deploy.router_client import RouterClient
-from benchmarks.client import BenchmarkError, Client, Reply, open_session
+from benchmarks.client import Reply
+from benchmarks.own_fleet import BATON, Fleet, running
 from benchmarks.processes import frozen
 
-_BATON = [sys.executable, "-m", "baton_deploy"]
 # A worker gives at most 400 tokens a second, so four leave the router, the clients and two cores far from busy.
-_PACE = ["--simulate", "--step-ms", "20", "--max-running", "8"]
+_PACE = {"step_ms": 20, "max_running": 8}
 _NUM_CLIENTS = 64  # twice what four workers run at once
 _OUTPUT_TOKENS = 24
 _SETTLE_SECONDS = 1.5
 _WINDOW_SECONDS = 3.0
 _SLEEP_SECONDS = 12.0  # past every limit of silence, and the expiry of the workers' entries in Redis
-
-
-class Fleet(Struct):
-    process: psutil.Process
-    router: RouterClient
-    client: Client
-
-    async def ask(self, text: str, output_tokens: int) -> Reply:
-        messages = [{"role": "user", "content": text}]
-        return await self.client.chat(messages, min_prompt_tokens=1, output_tokens=output_tokens)
 
 
 async def scaling(fleet: Fleet) -> None:
@@ -55,7 +37,7 @@ async def scaling(fleet: Fleet) -> None:
         for count in (1, 4, 1):
             began, command = (
                 time.perf_counter(),
-                [*_BATON, "scale", "generation", str(count), "--url", fleet.router.url],
+                [*BATON, "scale", "generation", str(count), "--url", fleet.router.url],
             )
             await asyncio.to_thread(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
             scaled = time.perf_counter()
@@ -98,33 +80,13 @@ def _longest_pause(reply: Reply) -> float:
     return max(later - earlier for earlier, later in itertools.pairwise(reply.arrivals))
 
 
-@contextlib.contextmanager
-def _baton_up(model: str, generation: int) -> Iterator[tuple[psutil.Process, str]]:
-    command = [*_BATON, "up", model, "--port", "0", "--generation", str(generation), *_PACE]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        try:
-            assert process.stdout
-            if not (url := next(filter(None, (re.search(r"http://\S+", line) for line in process.stdout)), None)):
-                raise BenchmarkError(f"The fleet did not start. To see why, run: {' '.join(command)}")
-            yield psutil.Process(process.pid), url[0]
-        finally:
-            process.send_signal(signal.SIGINT)
-
-
-@contextlib.asynccontextmanager
-async def running(model: str, generation: int) -> AsyncIterator[Fleet]:
-    with _baton_up(model, generation) as (process, url):
-        async with open_session(None) as session:
-            yield Fleet(process, RouterClient(url, None), Client(session, url, {"model": model}))
-
-
 async def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.elasticity", description=__doc__)
     parser.add_argument("scenario", choices=["scaling", "faults"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Only its tokenizer is used.")
     options = parser.parse_args()
     scenario, generation = (scaling, 1) if options.scenario == "scaling" else (faults, 2)
-    async with running(options.model, generation) as fleet:
+    async with running(options.model, generation=generation, **_PACE) as fleet:
         await scenario(fleet)
 
 

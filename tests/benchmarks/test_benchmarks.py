@@ -157,3 +157,11 @@ def test_a_launch_is_timed_and_weighed_and_then_stopped(model, tmp_path):
     (result,) = benchmark(tmp_path, "launch", *flags, "--rounds", 2)  # the second needs the first one's port
     assert len(result["rounds"]["baton"]) == 2
     assert result["medians"]["baton"]["first_answer_s"] > 0 and result["medians"]["baton"]["loaded_mib"] > 50
+
+
+@pytest.mark.slow
+def test_a_soak_keeps_its_streams_generating_and_weighs_the_router(model):
+    command = [sys.executable, "-m", "benchmarks.router", "soak", "--model", model, "--streams=20", "--minutes=0.1"]
+    _, *samples = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
+    minute, num_generating, _, mib = map(float, samples[-1].split())
+    assert (len(samples), minute, num_generating) == (11, 0.1, 20) and mib > 20
