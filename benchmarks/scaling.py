@@ -1,16 +1,23 @@
-"""What the decisions cost as the cache and the fleet grow: a scheduler step, and a placement."""
+"""What grows with the cache and the fleet: the cost of a scheduler step, of a placement, and of the table in Redis."""
 
+import asyncio
 import random
 import statistics
+import subprocess
+import tempfile
 import time
 from array import array
 from collections.abc import Callable
+from pathlib import Path
 
+from baton_deploy.private_redis import private_redis
 from baton_router.fleet.view import Member, View
 from baton_router.itinerary import Itinerary
-from baton_shared.block_keys import Chain
+from baton_shared import table
+from baton_shared.block_keys import HINT_BYTES, Chain
 from baton_shared.messages import CacheFormat, Serving, Start, Status
 from baton_shared.sampling import Sampling
+from baton_shared.signing import Keyring
 from baton_worker.cache.kinds import Attention
 from baton_worker.cache.pool import Pool
 from baton_worker.scheduler import Scheduler
@@ -84,7 +91,46 @@ def report(title: str, actions: dict[str, Callable[[], None]]) -> None:
     print(title, *(f"  {name:<32}{statistics.median(times):7.0f} µs" for name, times in rounds.items()), sep="\n")
 
 
+async def report_redis(url: str, num_writes: int = 2000) -> None:
+    """Redis's own CPU time for a worker's write, in which as many hints are evicted as stored, and for a router to
+    read it in a call of its own.
+    """
+    keyring = Keyring("a secret for this benchmark")
+    async with table.connect(url) as redis:
+
+        async def microseconds() -> float:
+            usage = await redis.info("cpu")
+            return float(usage["used_cpu_sys"] + usage["used_cpu_user"]) * 1e6 / num_writes
+
+        writer = table.TableWriter(
+            redis, keyring, table.Registration(bytes(16), "", "context", "", table.Model("", "", ""))
+        )
+        reader = table.TableReader(redis, keyring)
+        held = [RANDOM.randbytes(HINT_BYTES) for _ in range(16_000)]
+        await writer.rewrite(held)
+        print("Redis, for one write")
+        for num_blocks, is_read in ((1, False), (128, False), (128, True)):
+            await reader.skip_to_now()
+            before = await microseconds()
+            for _ in range(num_writes):
+                evicted, stored = held[:num_blocks], [RANDOM.randbytes(HINT_BYTES) for _ in range(num_blocks)]
+                held = held[num_blocks:] + stored
+                await writer.update(dict.fromkeys(evicted, False) | dict.fromkeys(stored, True))
+                if is_read:
+                    await reader.changes(1)
+            name = f"{num_blocks * BLOCK:,} new tokens{', and a read' if is_read else ''}"
+            print(f"  {name:<32}{await microseconds() - before:7.0f} µs")
+
+
 if __name__ == "__main__":
     report("A scheduler step", {f"{size:,} blocks": stepper(size) for size in (10_000, 1_000_000)})
     shapes = [(8, 2048), (1000, 2048), (1000, 8192)]
     report("A placement", {f"{size:,} workers, {length:,} tokens": placer(size, length) for size, length in shapes})
+    with tempfile.TemporaryDirectory() as folder:
+        program, redis_url = private_redis(Path(folder))
+        with subprocess.Popen(program.command, stdout=subprocess.DEVNULL) as server:
+            try:
+                time.sleep(1)
+                asyncio.run(report_redis(redis_url))
+            finally:
+                server.terminate()

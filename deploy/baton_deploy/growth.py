@@ -1,5 +1,6 @@
 """Decides the name and the device of a worker that joins a running one-host fleet. No I/O."""
 
+import math
 from collections.abc import Mapping
 from fractions import Fraction
 from itertools import count
@@ -10,7 +11,7 @@ from baton_deploy.layout import Layout
 from baton_shared.errors import StartupError
 from baton_shared.messages import Role
 from baton_worker.gpus import is_gpu
-from baton_worker.settings import WorkerSettings
+from baton_worker.settings import HOST_CACHE_SHARE, WorkerSettings
 
 
 def next_worker(layout: Layout, role: Role, live: Mapping[str, WorkerSettings]) -> tuple[str, WorkerSettings]:
@@ -24,7 +25,7 @@ def next_worker(layout: Layout, role: Role, live: Mapping[str, WorkerSettings]) 
 
     first = list(layout.workers.values())
     like = min(first + [replace(first[0], device=device) for device in layout.spare_devices], key=taken_with)
-    if taken_with(like) > 1 and _takes_its_share(like):
+    if taken_with(like) > _most_shares(like):
         raise StartupError(
             "There is no memory for another worker: the running ones have divided it between them. To leave room, "
             f"start the fleet with --device-sharers {len(neighbours(like)) + 1} or more, or with --kv-cache-tokens."
@@ -34,6 +35,8 @@ def next_worker(layout: Layout, role: Role, live: Mapping[str, WorkerSettings]) 
     return name, replace(like, role=role, name=name)
 
 
-def _takes_its_share(worker: WorkerSettings) -> bool:
-    """Other workers size their cache by what is free as they start, and refuse if that is too little."""
-    return not (worker.simulate or worker.kv_cache_tokens) and bool(worker.memory_fraction or is_gpu(worker.device))
+def _most_shares(worker: WorkerSettings) -> float:
+    """How many times over a device's workers may take what was divided among them. A host's default leaves room."""
+    if worker.simulate or worker.kv_cache_tokens:
+        return math.inf
+    return 1 if worker.memory_fraction or is_gpu(worker.device) else 1 / HOST_CACHE_SHARE

@@ -25,7 +25,8 @@ class Route(Struct, Generic[M], frozen=True):
 class Itinerary(Generic[M]):
     def __init__(self, view: View[M], root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool) -> None:
         self.weights: str | None = None  # set once an answer has begun, since it has to stay on them
-        self.avoided: set[M] = set()
+        self.avoided: set[M] = set()  # full workers
+        self.suspects: set[M] = set()  # workers that failed on the job, and get it again only if no other can
         self._view = view
         self._root = root
         self._prompt = prompt
@@ -54,6 +55,12 @@ class Itinerary(Generic[M]):
         first = (len(self._prompt) - placement.num_to_compute) // route.cohort.format.block_size
         self._view.affinity.expect(placement.worker.slot, hints[min(first, len(hints) - 1) :])
 
+    def avoid(self, worker: M) -> None:
+        """A worker has refused the job, so it is not about to have the prompt after all."""
+        self.avoided.add(worker)
+        for hints in self._hints.values():
+            self._view.affinity.withdraw(worker.slot, hints)
+
     def _route_in(self, cohort: Cohort[M]) -> Route[M] | None:
         group = self._allowed(cohort.generation or cohort.context)
         if not group:
@@ -66,7 +73,10 @@ class Itinerary(Generic[M]):
         return Route("split", cohort, place(prompt, group, cohort.everyone, self._turn, computes=False, generates=True))
 
     def _allowed(self, group: Group[M]) -> Group[M]:
-        return Group(worker for worker in group.workers if worker not in self.avoided) if self.avoided else group
+        if not (self.avoided or self.suspects):
+            return group
+        allowed = [worker for worker in group.workers if worker not in self.avoided]
+        return Group([worker for worker in allowed if worker not in self.suspects] or allowed)
 
     def _match(self, cohort: Cohort[M]) -> Prompt:
         size = cohort.format.block_size

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 MAX_LOSSES = 2  # a job that loses a third worker may well be what kills them
 MAX_REFUSALS = 3  # full workers to try, before the client is told to come back
 _MAX_ATTEMPTS = 20
+_MAX_OUTPUTS = 256  # in one read, so that a slow client's backlog is worked off between other streams' tokens
 _PREFETCH_TOKENS = 512  # a longer context phase takes several steps, so the hand-off can overlap it
 _WAIT_FOR_WORKER = (100, 0.05)  # how often, and how many seconds apart, an admitted job looks for a worker
 
@@ -69,7 +70,10 @@ class FleetRun:
     async def outputs(self) -> list[Output]:
         while not self._unread and self.open_choices:
             await self._news()
-        outputs, self._unread = self._unread, []
+        if len(self._unread) > _MAX_OUTPUTS:
+            await asyncio.sleep(0)
+        outputs = self._unread[:_MAX_OUTPUTS]
+        del self._unread[:_MAX_OUTPUTS]
         return outputs
 
     def stop(self, choice: int) -> None:
@@ -131,9 +135,10 @@ class FleetRun:
             except _Setback as setback:
                 error = setback.error
                 if error.status == 429:
-                    self._itinerary.avoided.add(setback.link)
+                    self._itinerary.avoid(setback.link)
                 elif error.status in (500, 502):
                     num_losses += 1
+                    self._itinerary.suspects.add(setback.link)
                     self._account.failed_over()
                 elif error.status != 503:  # the request's own fault; or the fleet's, if its members disagree
                     error.status = 500 if error.status == 409 else error.status

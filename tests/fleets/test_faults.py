@@ -89,6 +89,29 @@ def test_a_worker_whose_step_hangs_is_unhealthy_and_its_streams_move(fleet, tmp_
     assert stuck.request("/health")[0] == 200
 
 
+def test_a_worker_that_waits_for_a_hung_peers_prefix_computes_it_itself(fleet, tmp_path):
+    fleet.start(context=0, generation=0)
+    fleet.add_worker("generation", name="stuck", hang_while=tmp_path / "hang")
+    fleet.wait()
+    complete(fleet.router, prompt(500, 1), 2)
+    (tmp_path / "hang").touch()
+    with Call(fleet.router, prompt(400), 3) as leader:
+        eventually(lambda: fleet.status()["stuck"]["running"])
+        fleet.add_worker("generation", name="sound")
+        fleet.wait("sound")
+        assert complete(fleet.router, prompt(400), 3).tokens == leader.read()
+
+
+def test_a_stream_moves_to_a_worker_that_holds_less_and_ends_at_its_length(fleet):
+    fleet.start(context=0)
+    with Call(fleet.router, prompt(9), 4000) as call:
+        call.read(1)
+        fleet.add_worker("generation", max_model_len=2000)
+        fleet.wait()
+        fleet.workers["generation-1"].kill()
+        assert (len(call.read()), call.error) == (2000 - 9, None)
+
+
 def test_a_restarted_workers_entries_die_with_its_boot(fleet):
     fleet.start(context=0, generation=0)
     old = fleet.add_worker("context", name="old")

@@ -56,6 +56,13 @@ def test_one_tenant_cannot_fill_the_queues(keyed):
     keyed.wait_until_idle()
 
 
+def test_a_tenant_cannot_fill_the_queues_with_many_choices_either(keyed):
+    with ExitStack() as stack:
+        calls = (stack.enter_context(Call(keyed.router, prompt(9), 4000, ALICE, n=8)) for _ in range(2))
+        assert [call.response.status for call in calls] == [200, 429]
+    keyed.wait_until_idle()
+
+
 def test_no_text_key_or_secret_reaches_logs_metrics_or_redis(keyed):
     text = "the walrus is in the wardrobe " * 20
     chat = {"model": "any", "messages": [{"role": "user", "content": text}], "max_tokens": 3, "cache_salt": "walrus"}

@@ -94,3 +94,23 @@ def test_an_expectation_lapses_unless_the_worker_confirms_it():
     for _ in range(11):
         affinity.tick()
     assert affinity.match([b"a", b"b"]) == [(1, 0b1000)]
+
+
+def test_a_job_leaves_a_worker_that_failed_on_it_if_there_is_another():
+    view, workers = View(), [member(0), member(1, running=50)]
+    view.regroup(workers)
+    itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+    chosen = []
+    for _ in range(3):
+        chosen.append(itinerary.route().generation.worker)
+        itinerary.suspects.add(chosen[-1])
+    assert chosen == [workers[0], workers[1], workers[0]]
+
+
+def test_a_worker_that_refused_a_prompt_is_no_source_for_it():
+    view = View()
+    view.regroup([member(0), member(1)])
+    itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+    itinerary.expect(route := itinerary.route(), route.generation)
+    itinerary.avoid(route.generation.worker)
+    assert itinerary.route().generation.num_to_compute == 200

@@ -2,10 +2,12 @@
 
 import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 
 from baton_worker import metrics
+from baton_worker.engine import MAX_FAILED_STEPS
 from tests.engines import generate, running
 from tests.worker.toy_model import BLOCK, KINDS, WINDOWED, ToyRunner, expected, settings
 
@@ -36,6 +38,28 @@ async def test_a_peer_that_is_still_computing_a_prefix_is_waited_for(kinds):
         await leader
     assert follower.num_cached_tokens >= 60
     assert follower.choices[0] == follower.choices[1] == expected(kinds, [*PROMPT, 2, 2, 2, 2], 9)
+
+
+async def test_a_prefetch_fills_the_cache_as_the_prompt_is_computed_and_leaves_go_first():
+    kinds = KINDS["full"]
+    async with engine(kinds) as context, running(ToyRunner(kinds, 20), settings()) as generation:
+        computing = asyncio.create_task(generate(context, PROMPT, 1))
+        await asyncio.sleep(0)
+        (request,) = context.requests.values()
+        await generation.exchange.prefetch(context.source, request.start, request.start.request_id)
+        await computing
+        await generate(generation, [49 - PROMPT[0], *PROMPT[:27]], 1)  # its 7 blocks evict 2 of the 15
+        answer = await generate(generation, PROMPT, 4)
+    assert (answer.tokens, answer.num_cached_tokens) == (expected(kinds, PROMPT, 4), 13 * BLOCK)
+
+
+async def test_a_worker_whose_every_step_fails_gives_up():
+    with pytest.RaisesGroup(ZeroDivisionError):
+        async with engine(KINDS["full"]) as worker:
+            worker.runner.run = lambda step: 1 / 0
+            for _ in range(MAX_FAILED_STEPS):
+                with suppress(AssertionError):
+                    await generate(worker, PROMPT, 3)
 
 
 async def test_only_the_live_window_is_handed_off():

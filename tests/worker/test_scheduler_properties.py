@@ -77,9 +77,16 @@ class World:
             self.runner.write_block(kind, sequence.holding.block(kind, index).pages, data)
             self.scheduler.pulled(sequence)
 
+    def prefetch(self):
+        """Take pages and write to them at any moment, as a prefetch does."""
+        blocks = [self.pool.allocate(0) for _ in range(min(3, self.pool.num_available // self.kinds[0].num_pages))]
+        for block in blocks:
+            self.runner.write_block(0, block.pages, b"[]")
+            self.pool.release(block)
+
     def disturb(self):
         events = {self.admit: 0.2, self.cancel: 0.03, self.release_lease: 0.2, self.reset: 0.01, self.pull: 0.8}
-        for event, chance in events.items():
+        for event, chance in (events | {self.prefetch: 0.05}).items():
             if self.random.random() < chance and (event != self.admit or len(self.open) < 10):
                 event()
 

@@ -23,6 +23,9 @@ from baton_worker.transfer import Peers
 
 log = logging.getLogger(__name__)
 
+# So many in a row mean a broken device rather than a bad request. The worker exits, to be started afresh.
+MAX_FAILED_STEPS = 10
+
 
 class Engine:
     """All of its state belongs to the event loop. Only `Runner.run` happens in another thread."""
@@ -31,9 +34,10 @@ class Engine:
         self.runner = runner
         epochs = runner.shared.epochs if runner.shared else None
         self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
-        self.exchange = Exchange(runner, self.scheduler, peers)
         self.requests: dict[str, Request] = {}
+        self.exchange = Exchange(runner, self.scheduler, peers, self.requests)
         self.stepper = Stepper(runner, thread)
+        self._num_failed_steps = 0
         self._has_work = asyncio.Event()
         self.leases = Leases(settings.lease_seconds, self._has_work.set)
         self._pulls: dict[Sequence, asyncio.Task[None]] = {}
@@ -95,6 +99,7 @@ class Engine:
     async def run(self) -> None:
         while True:
             self._has_work.clear()
+            self.exchange.note_progress()
             num_preemptions = self.scheduler.num_preemptions
             plan = self.scheduler.schedule()
             if num_preempted := self.scheduler.num_preemptions - num_preemptions:
@@ -128,6 +133,9 @@ class Engine:
             try:
                 results = await self.stepper.results(plan.step, launch)
             except Exception:
+                self._num_failed_steps += 1
+                if self._num_failed_steps >= MAX_FAILED_STEPS:
+                    raise
                 log.exception("A step failed")  # and so does the one ahead, before it writes anything
                 self.scheduler.abandon(plan)
                 for sequence in plan.sequences:
@@ -135,6 +143,8 @@ class Engine:
                 return
             for sequence, result in self.scheduler.record(plan, results):
                 self._emit(self.requests[sequence.request_id], sequence, result)
+            self._num_failed_steps = 0
+            self.exchange.note_progress()
             plan, launch = ahead, next_launch
 
     def _apply_grammars(self, plan: Plan) -> None:

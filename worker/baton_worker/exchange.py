@@ -3,10 +3,10 @@
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container
 from contextlib import aclosing
 from functools import partial
-from itertools import count, takewhile
+from itertools import takewhile
 
 import msgspec
 from msgspec import structs
@@ -14,7 +14,7 @@ from msgspec import structs
 from baton_shared.block_keys import Chain, path_tokens
 from baton_shared.messages import Ask, CacheFormat, Meet, Pull, Question, Source, Start
 from baton_worker import metrics
-from baton_worker.cache.prefixes import longest_prefix, shared_blocks
+from baton_worker.cache.prefixes import longest_prefix, shared_blocks, touch
 from baton_worker.cache.tree import Block, Tree
 from baton_worker.neighbours import Neighbours, Place, copy_blocks
 from baton_worker.pace import Rate
@@ -23,7 +23,7 @@ from baton_worker.sequence import Sequence
 from baton_worker.step import Runner
 from baton_worker.transfer import Peers
 
-_POLL_SECONDS = 0.005
+_SIGN_OF_LIFE_SECONDS = 1.0
 _MIN_TIMED_BLOCKS = 4  # a smaller pull measures only the round trip
 _BLOCKS_PER_COPY = 16  # the event loop waits for each copy, and each wait for a GPU has its own cost
 
@@ -32,14 +32,21 @@ _Delivery = tuple[int, Callable[[list[Block]], int]]
 
 
 class Exchange:
-    def __init__(self, runner: Runner, scheduler: Scheduler, peers: Peers) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, peers: Peers, request_ids: Container[str]) -> None:
         block_bytes = tuple(runner.block_bytes(kind) for kind in range(len(runner.kinds)))
         self.format = CacheFormat(runner.weights, runner.dtype, runner.kinds[0].block_size, block_bytes)
         self.rate = Rate()
         self._runner = runner
         self._scheduler = scheduler
         self._peers = peers
+        self._request_ids = request_ids
         self._neighbours = Neighbours()
+        self._progress = asyncio.Event()
+
+    def note_progress(self) -> None:
+        """Let the peers that wait for blocks look again."""
+        self._progress.set()
+        self._progress.clear()
 
     async def ask(self, source: Source, start: Start) -> int:
         """How many of a request's prompt tokens `source` can give, once it has computed what it is computing."""
@@ -75,13 +82,21 @@ class Exchange:
         paths = [chain.path(index, num_tokens) for index in indexes]
         if not paths:
             return
+        touch(pool, chain)  # or the new blocks might evict their own ancestors
+        try:
+            await self._fetch_into_cache(source, paths, awaited, start.tenant)
+        finally:
+            touch(pool, chain)
+
+    async def _fetch_into_cache(self, source: Source, paths: list[bytes], awaited: str, tenant: bytes) -> None:
+        pool = self._scheduler.pool
         pull, arriving = Pull(self.format, [(0, path) for path in paths], awaited), iter(paths)
         async with aclosing(self._deliveries(source, pull)) as deliveries:
             async for num_come, fill in deliveries:
                 blocks = [pool.allocate(0) for _ in range(min(num_come, pool.num_available // pool.kinds[0].num_pages))]
                 try:
                     num_good = fill(blocks) if blocks else 0
-                    blocks[:num_good] = [pool.commit(one, next(arriving), start.tenant) for one in blocks[:num_good]]
+                    blocks[:num_good] = [pool.commit(one, next(arriving), tenant) for one in blocks[:num_good]]
                 finally:
                     for block in blocks:
                         pool.release(block)
@@ -103,11 +118,13 @@ class Exchange:
         limit = len(chain.token_ids) - 1
         while True:
             num_tokens = longest_prefix(scheduler.pool, chain, limit)
-            leader = scheduler.find_leader(chain, num_tokens, limit, scheduler.running + scheduler.waiting)
+            # A hand-off that waits for room may wait for long, and its prompt is already computed elsewhere.
+            computing = scheduler.running + [sequence for sequence in scheduler.waiting if not sequence.source]
+            leader = scheduler.find_leader(chain, num_tokens, limit, computing)
             if leader is None:
                 yield msgspec.msgpack.encode(num_tokens)
                 return
-            async for sign_of_life in _waiting(partial(scheduler.is_underway, leader)):
+            async for sign_of_life in self._waiting(partial(scheduler.is_underway, leader)):
                 yield sign_of_life
 
     async def give(self, pull: Pull) -> AsyncIterator[bytes]:
@@ -116,7 +133,7 @@ class Exchange:
         while wanted := pull.blocks[num_given : num_given + (_BLOCKS_PER_COPY if shared else 1)]:
             kind, path = wanted[0]
             if pull.awaited:
-                async for sign_of_life in _waiting(partial(self._is_to_come, trees[kind], path, pull.awaited)):
+                async for sign_of_life in self._waiting(partial(self._is_to_come, trees[kind], path, pull.awaited)):
                     yield sign_of_life
             # Found and read with no await between, so they cannot be evicted meanwhile. No step writes a found block.
             blocks = list(filter(None, takewhile(bool, (trees[kind].find(path) for kind, path in wanted))))
@@ -152,20 +169,19 @@ class Exchange:
                     await asyncio.sleep(0)  # these frames are small, so many may be waiting
 
     def _is_to_come(self, tree: Tree, path: bytes, request_id: str) -> bool:
-        sequences = self._scheduler.running + self._scheduler.waiting
-        return tree.find(path) is None and any(sequence.request_id == request_id for sequence in sequences)
+        return request_id in self._request_ids and tree.find(path) is None
+
+    async def _waiting(self, condition: Callable[[], bool]) -> AsyncIterator[bytes]:
+        """Lasts while `condition` holds, with an empty body now and then."""
+        while condition():
+            try:
+                async with asyncio.timeout(_SIGN_OF_LIFE_SECONDS):
+                    while condition():
+                        await self._progress.wait()
+            except TimeoutError:
+                yield b""
 
     def _write(self, data: memoryview, blocks: list[Block]) -> int:
         self._runner.write_block(blocks[0].kind, blocks[0].pages, data)
         metrics.PULLED_BLOCKS.inc()
         return 1
-
-
-async def _waiting(condition: Callable[[], bool]) -> AsyncIterator[bytes]:
-    """Lasts while `condition` holds, with an empty body about every second."""
-    for num_polls in count(1):
-        if not condition():
-            return
-        await asyncio.sleep(_POLL_SECONDS)
-        if num_polls % round(1 / _POLL_SECONDS) == 0:
-            yield b""

@@ -46,7 +46,6 @@ class Intake:
         self._renderer = renderer
         self._grammars = grammars
         self._num_places = settings.max_running + settings.max_waiting
-        self._preparing: set[asyncio.Task[None]] = set()
 
     def handle(self, command: Command, outbox: Outbox) -> None:
         engine, request_id = self.engine, command.request_id
@@ -57,9 +56,8 @@ class Intake:
                 except RequestError as error:
                     outbox.notify(Failed(request_id, error.status, error.message, error.param))
                 else:
-                    task = asyncio.create_task(self._prepare(engine.admit(command, outbox)))
-                    self._preparing.add(task)
-                    task.add_done_callback(self._preparing.discard)
+                    admitted = engine.admit(self._fitted(command), outbox)
+                    admitted.preparation = asyncio.create_task(self._prepare(admitted))
             case Prefetch():
                 if (request := engine.requests.get(request_id)) and not request.sequences:
                     engine.prefetch(request, command.source, command.awaited)
@@ -109,20 +107,30 @@ class Intake:
             raise RequestError("The router's renderer (tokenizer or template) is not the worker's.", status=409)
         if start.controls:
             self._renderer.guard(msgspec.json.decode(start.controls, type=Controls))
-        num_tokens = len(start.prompt) // TOKEN_BYTES
-        if num_tokens + start.sampling.max_tokens > runner.max_model_len:
-            raise PromptTooLongError(num_tokens + start.sampling.max_tokens, runner.max_model_len)
+        num_tokens = len(start.prompt) // TOKEN_BYTES + max(map(len, start.outputs.values()))
+        if num_tokens >= runner.max_model_len:
+            raise PromptTooLongError(num_tokens, runner.max_model_len)
         largest = max([int(np.frombuffer(start.prompt, np.uint32).max()), *start.sampling.logit_bias])
         if largest >= runner.vocab_size:
             raise RequestError(f"Token {largest} is in the tokenizer, but the model has only {runner.vocab_size}.")
-        if not start.is_retry and not self._has_place(start.tenant):
+        if not start.is_retry and not self._has_place(start.tenant, len(start.outputs)):
             raise RequestError("The server is at capacity. Try again shortly.", status=429)
 
-    def _has_place(self, tenant: bytes) -> bool:
+    def _fitted(self, start: Start) -> Start:
+        """A request that has failed over may have been budgeted before this worker, which holds less, joined."""
+        room = self.engine.runner.max_model_len - len(start.prompt) // TOKEN_BYTES
+        if start.sampling.max_tokens > room:
+            start.sampling = msgspec.structs.replace(start.sampling, max_tokens=room)
+        return start
+
+    def _has_place(self, tenant: bytes, num_choices: int) -> bool:
+        """Whether there is a place for the last of a request's choices. An idle worker takes any request."""
         requests = self.engine.requests.values()
         num_free = self._num_places - sum(len(request.choices) for request in requests)
         num_own = sum(len(request.choices) for request in requests if request.start.tenant == tenant) if tenant else 0
-        return num_own < _TENANT_WEIGHT * num_free
+        num_before = num_choices - 1
+        num_own += num_before if tenant else 0
+        return not requests or num_own < _TENANT_WEIGHT * (num_free - num_before)
 
     async def _prepare(self, request: Request) -> None:
         """The slow part of taking a request in, during which the request may be cancelled."""
@@ -135,8 +143,7 @@ class Intake:
             request.outbox.notify(Accepted(start.request_id))
             if start.phase != "generation":
                 num_at_source = await self.engine.exchange.ask(start.source, start) if start.source else 0
-                if request.choices:
-                    self.engine.submit(request, start.outputs, start.source, num_at_source)
+                self.engine.submit(request, start.outputs, start.source, num_at_source)
         except RequestError as error:
             self.engine.fail(start.request_id, error)
         except Exception:

@@ -21,6 +21,7 @@ class Request:
         self.grammar: Matcher | None = None
         self.matchers: dict[int, Matcher] = {}
         self.may_commit = True  # until the cache is reset
+        self.preparation: asyncio.Task[None] | None = None
         self.prefetch: asyncio.Task[None] | None = None
 
         self.waiting_since = self._arrived = perf_counter()
@@ -51,6 +52,8 @@ class Request:
             self.prefetch.cancel()
 
     def end(self) -> None:
+        if self.preparation:
+            self.preparation.cancel()
         self.end_prefetch()
         log_request(
             {

@@ -109,7 +109,7 @@ class Scheduler:
         The spans await their tokens. A sequence that stops meanwhile has its last token computed for nothing.
         """
         if (
-            self.waiting
+            (self.waiting and len(self.running) < self._max_running)
             or self._has_state  # a state can be kept only while no step is changing it
             or len(plan.sequences) != len(self.running)
             or self.pool.num_available < len(self.running) * sum(kind.num_pages for kind in self.pool.kinds)
@@ -197,14 +197,15 @@ class Scheduler:
             missing = sequence.holding.resume(num_tokens)
             if missing is None:
                 return
+            sequence.missing = missing
             promised += self._pages_to_come(sequence)
             if promised > self.pool.num_available and not is_alone:
                 sequence.holding.release()
+                sequence.missing = []
                 return
 
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            sequence.missing = missing
             sequence.num_cached_tokens = min(sequence.num_cached_tokens, num_tokens)
             plan.admitted.append(sequence)
             if self._has_state:
@@ -217,7 +218,9 @@ class Scheduler:
 
     def _pages_to_come(self, sequence: Sequence) -> int:
         horizon = sequence.final_length - 1 if self._reserve_to_end else len(sequence.token_ids)
-        return sequence.holding.pages_to_reach(horizon, self._step_tokens)
+        # A block that is pulled is committed, so it has to be copied before it can be written.
+        copies = sum(kind.num_pages for kind in self.pool.kinds) if sequence.missing else 0
+        return sequence.holding.pages_to_reach(horizon, self._step_tokens) + copies
 
     def _span_length(self, sequence: Sequence, budget: int) -> int:
         num_tokens = min(sequence.num_uncomputed, budget)

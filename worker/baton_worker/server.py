@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
 
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
@@ -142,7 +143,14 @@ class Server:
             return web.Response(
                 status=409, text=f"the workers differ in {differences(question.format, exchange.format)}"
             )
-        return await transfer.answer(request, replies, exchange.answer(question))
+        return await transfer.answer(request, replies, self._until_stalled(exchange.answer(question)))
+
+    async def _until_stalled(self, bodies: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """A peer must not go on waiting for blocks from a step that hangs."""
+        async for body in bodies:
+            if self._is_stalled:
+                return
+            yield body
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(status=503, text="a step hangs") if self._is_stalled else web.Response(text="ok")

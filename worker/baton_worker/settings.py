@@ -8,6 +8,10 @@ from baton_shared.messages import Role
 from baton_shared.settings import MemberSettings
 from baton_worker.gpus import is_gpu
 
+# A GPU is there for the model. A host has other work, so by default the cache takes only a part of what is unused.
+GPU_MEMORY_FRACTION = 0.9
+HOST_CACHE_SHARE = 0.4
+
 Count = Annotated[int, Meta(ge=1)]
 Policy = Literal["max-utilization", "guaranteed-no-evict"]
 

@@ -45,12 +45,16 @@ class Affinity:
         self._set(slot, hints)
         self._expected[-1].append((slot, hints))
 
+    def withdraw(self, slot: int, hints: Sequence[bytes]) -> None:
+        """Drop an expectation, but for what the worker has confirmed."""
+        self._clear(slot, set(hints).difference(self._reported.get(slot, ())))
+
     def tick(self) -> None:
         """Called about once a second, to drop the expectations that no report has confirmed."""
         self._expected.append([])
         if len(self._expected) > _EXPECTATION_TICKS:
             for slot, hints in self._expected.popleft():
-                self._clear(slot, set(hints).difference(self._reported.get(slot, ())))
+                self.withdraw(slot, hints)
 
     def _set(self, slot: int, hints: Iterable[bytes]) -> None:
         holders, bit = self._holders, 1 << slot

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from baton_shared.errors import StartupError
-from baton_worker.cache.capacity import fit, host_memory
+from baton_worker.cache.capacity import core_quota, fit, host_memory
 from baton_worker.cache.kinds import Attention
 from baton_worker.settings import WorkerSettings
 
@@ -51,6 +51,7 @@ def test_workers_on_a_host_together_leave_most_of_its_memory():
         ({"kv_cache_tokens": 1024, "max_model_len": 1025}, "--max-model-len 1025 does not fit"),
         ({"max_model_len": 8193}, "past the model's 8192"),
         ({"kv_cache_tokens": 10**6}, "--kv-cache-tokens"),
+        ({"kv_cache_tokens": 64 * 600, "device_sharers": 2}, "--kv-cache-tokens"),
         ({"memory_fraction": 0.05}, "--memory-fraction"),
     ],
 )
@@ -76,3 +77,9 @@ def test_a_containers_limit_is_the_hosts_memory(tmp_path, files):
 def test_a_container_without_a_limit_has_all_of_the_host(tmp_path):
     (tmp_path / "memory.max").write_text("max\n")
     assert host_memory(tmp_path)[0] > 2**28
+
+
+@pytest.mark.parametrize(("limit", "cores"), [("250000 100000\n", 2.5), ("max 100000\n", float("inf"))])
+def test_a_containers_quota_limits_its_cores(tmp_path, limit, cores):
+    (tmp_path / "cpu.max").write_text(limit)
+    assert core_quota(tmp_path) == cores

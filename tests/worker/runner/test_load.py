@@ -166,3 +166,12 @@ def test_the_fingerprint_follows_every_bit_of_the_weights_and_nothing_else(llama
     path.write_bytes(data)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert load(copy).weights != original
+
+
+def test_the_fingerprint_needs_no_cache_folder(tmp_path, monkeypatch):
+    from baton_worker.runner.weights import fingerprint
+
+    (weights := tmp_path / "model.safetensors").write_bytes(b"weights")
+    cached = fingerprint([weights])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(weights))  # a file, so no folder can be made in it
+    assert fingerprint([weights]) == cached

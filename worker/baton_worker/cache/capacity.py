@@ -1,6 +1,7 @@
 """How large the pool is, and how long a sequence may be in it."""
 
 import logging
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +10,10 @@ import psutil
 
 from baton_shared.errors import StartupError
 from baton_worker.cache.kinds import LayerKind
-from baton_worker.settings import WorkerSettings
+from baton_worker.settings import GPU_MEMORY_FRACTION, HOST_CACHE_SHARE, WorkerSettings
 
 log = logging.getLogger(__name__)
 
-# A GPU is there for the model. A host has other work, so by default the cache takes only a part of what is unused.
-GPU_MEMORY_FRACTION = 0.9
-HOST_CACHE_SHARE = 0.4
 
 UNLIMITED_POSITIONS = 2**20
 _TOKENS_PER_SNAPSHOT = 1024
@@ -31,6 +29,12 @@ def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
             used = int(stat[used_field]) + int(stat.get("shmem", 0))  # other workers' pools are shared memory
             return min(memory.total, int(limit)), min(memory.available, int(limit) - used)
     return memory.total, memory.available
+
+
+def core_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """The cores' worth of time that a container may use. Threads beyond that are throttled at every barrier."""
+    quota, period = (cgroup / "cpu.max").read_text().split() if (cgroup / "cpu.max").is_file() else ("max", "")
+    return math.inf if quota == "max" else int(quota) / int(period)
 
 
 def pages_for_tokens(kinds: Sequence[LayerKind], num_tokens: int) -> int:
@@ -54,20 +58,20 @@ def fit(
     on_host: bool = True,
 ) -> tuple[int, int]:
     """The number of pages and the longest sequence. `available_bytes` is what is left with the weights loaded."""
+    if on_host:  # its pages are taken only as they are used, so what is free does not yet reflect the other workers
+        available_bytes //= settings.device_sharers
     if settings.kv_cache_tokens:
         num_pages = pages_for_tokens(kinds, settings.kv_cache_tokens)
         if num_pages * page_bytes > available_bytes:
             raise StartupError(
                 f"--kv-cache-tokens {settings.kv_cache_tokens} takes {_gib(num_pages * page_bytes)}, "
-                f"and {_gib(available_bytes)} is available. Lower it."
+                f"and {_gib(available_bytes)} is available to this worker. Lower it."
             )
     elif on_host and not settings.memory_fraction:
-        num_pages = int(available_bytes * HOST_CACHE_SHARE / settings.device_sharers) // page_bytes
+        num_pages = int(available_bytes * HOST_CACHE_SHARE) // page_bytes
     else:
         share = total_bytes * (settings.memory_fraction or GPU_MEMORY_FRACTION) / settings.device_sharers
-        # A GPU's free memory already reflects its other workers; a host's pages are taken only as they are used.
-        available = available_bytes / settings.device_sharers if on_host else available_bytes
-        num_pages = int(min(share - weight_bytes, available)) // page_bytes
+        num_pages = int(min(share - weight_bytes, available_bytes)) // page_bytes
 
     max_model_len = longest_sequence(settings, kinds, num_pages, max_positions)
     num_tokens = bisect_right(range(1, 2**40), num_pages, key=lambda tokens: pages_for_tokens(kinds, tokens))

@@ -29,6 +29,14 @@ def shared_blocks(pool: Pool, chain: Chain, limit: int) -> int:
     return num_blocks
 
 
+def touch(pool: Pool, chain: Chain) -> None:
+    """Make the first kind's blocks of a prompt the most recently used, its first block most of all."""
+    num_tokens = len(chain.token_ids)
+    for index in reversed(range(num_tokens // chain.block_size)):
+        if block := pool.trees[0].blocks.get(chain.path(index, num_tokens)):
+            pool.release(pool.acquire(block))
+
+
 def _can_resume(pool: Pool, chain: Chain, num_tokens: int) -> bool:
     # Later kinds and later blocks are the likelier to be missing.
     return all(

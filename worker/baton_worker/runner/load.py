@@ -65,7 +65,8 @@ def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> Loaded:
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
     num_sharers = settings.device_sharers * settings.tensor_parallel
-    torch.set_num_threads(settings.threads or max(1, torch.get_num_threads() // num_sharers))
+    num_cores = min(torch.get_num_threads(), capacity.core_quota())
+    torch.set_num_threads(settings.threads or max(1, int(num_cores / num_sharers)))
 
     home = device if settings.tensor_parallel == 1 else torch.device("cpu")
     if settings.random_weights:

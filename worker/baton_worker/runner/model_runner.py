@@ -45,11 +45,13 @@ class ModelRunner:
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Result]:
-        self.store.copy_pages(step.copies)
         results = [Result() for _ in step.spans]
-        for pieces in _passes(step.spans):
-            self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
-        finish(self.store.pool.device)  # its blocks are about to be read, on other streams and by other processes
+        try:
+            self.store.copy_pages(step.copies)
+            for pieces in _passes(step.spans):
+                self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
+        finally:  # its pages are about to be read or reused, on other streams and by other processes
+            finish(self.store.pool.device)
         return results
 
     def _run_pass(self, spans: Sequence[Span], results: Sequence[Result]) -> None:

@@ -18,4 +18,5 @@ def gpu_bytes() -> list[int]:
 def weight_bytes(checkpoint: Checkpoint, dtype: str) -> int:
     with torch.device("meta"):
         model: Any = AutoModelForCausalLM.from_config(servable_config(checkpoint))
-    return int(model.num_parameters()) * (4 if dtype == "float32" else 2)
+    lacks_bfloat16 = torch.cuda.is_available() and torch.cuda.get_device_properties(0).major < 8
+    return int(model.num_parameters()) * (4 if dtype == "float32" or (dtype == "auto" and lacks_bfloat16) else 2)

@@ -95,12 +95,19 @@ def _file_hash(path: Path) -> str:
     stat = path.stat()
     version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     name = xxhash.xxh3_128_hexdigest(os.fsencode(version))
-    return cached_file(f"weights/{name}", partial(_write_hash, path)).read_text()
+    try:
+        return cached_file(f"weights/{name}", partial(_write_hash, path)).read_text()
+    except OSError:  # the cache cannot be written
+        return _hash(path)
 
 
 def _write_hash(path: Path, memo: Path) -> None:
+    memo.write_text(_hash(path))
+
+
+def _hash(path: Path) -> str:
     hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
         while chunk := file.read(1 << 22):
             hasher.update(chunk)
-    memo.write_text(hasher.hexdigest())
+    return hasher.hexdigest()
