@@ -24,9 +24,12 @@ from baton_shared.rendering.renderer import Renderer
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_Rendered = tuple[Chat | None, list["array[int]"]]
 
 # Up to this size, rendering delays other streams by a few milliseconds at most, and a thread would only add cost.
 _MAX_INLINE_BYTES = 48 * 1024
+_MAX_INLINE_BYTES_IF_SLOW = 8 * 1024  # without fastokens, tokenizing takes about 0.5 ms a KB
+_MAX_INLINE_MESSAGES = 100  # some templates take quadratic time in their number
 
 # For a model that states no length, until a worker does.
 _NO_LIMIT = 2**31 - 1
@@ -96,14 +99,13 @@ class Service:
             code="model_not_found",
         )
 
-    def render(
-        self, source: Conversation | Texts, tenant: str, cache_salt: str | None
-    ) -> "tuple[Chat | None, list[array[int]]]":
-        """The token ids of each prompt, for serving and counting alike. Safe in any thread."""
-        if isinstance(source, Texts):
-            return None, [self._encode(prompt, source.add_special_tokens) for prompt in source.prompts]
-        chat = chat_of(source, self.settings)
-        return chat, [self.renderer.render(chat, f"{tenant}\0{cache_salt or ''}")]
+    async def render(self, source: Conversation | Texts, call: Call, cache_salt: str | None) -> _Rendered:
+        """The token ids of each prompt, for serving and counting alike."""
+        max_bytes = _MAX_INLINE_BYTES if self.renderer.has_fast_tokenizer else _MAX_INLINE_BYTES_IF_SLOW
+        num_messages = len(source.messages) if isinstance(source, Conversation) else 0
+        if call.num_bytes > max_bytes or num_messages > _MAX_INLINE_MESSAGES:
+            return await asyncio.to_thread(self._render, source, call.tenant, cache_salt)
+        return self._render(source, call.tenant, cache_salt)
 
     async def start(self, request: Request, call: Call) -> Answer:
         """Returns once the fleet has admitted every prompt. All that can be refused is refused before."""
@@ -111,7 +113,7 @@ class Service:
         check_token_ids(options.logit_bias, self.renderer.vocab_size, "logit_bias")
         check_token_ids(options.stop_token_ids, self.renderer.vocab_size, "stop_token_ids")
         began = time.perf_counter()
-        chat, prompts = await call.compute(self.render, request.source, call.tenant, options.cache_salt)
+        chat, prompts = await self.render(request.source, call, options.cache_salt)
         call.render_seconds = time.perf_counter() - began
         rooms = [self._room_after(prompt) for prompt in prompts]
         template = self.renderer.template_source(chat.controls) if chat else ""
@@ -138,6 +140,12 @@ class Service:
                 undo.callback(runs[-1].close)
             undo.pop_all()
         return Answer(jobs, runs, choices)
+
+    def _render(self, source: Conversation | Texts, tenant: str, cache_salt: str | None) -> _Rendered:
+        if isinstance(source, Texts):
+            return None, [self._encode(prompt, source.add_special_tokens) for prompt in source.prompts]
+        chat = chat_of(source, self.settings)
+        return chat, [self.renderer.render(chat, f"{tenant}\0{cache_salt or ''}")]
 
     def _encode(self, prompt: str | list[int], add_special_tokens: bool) -> "array[int]":
         if isinstance(prompt, str):

@@ -1,5 +1,6 @@
 """/tokenize and /detokenize, in vLLM's shapes. Neither needs a worker."""
 
+from array import array
 from typing import Annotated
 
 from aiohttp import web
@@ -25,9 +26,11 @@ class _DetokenizeBody(Struct):
 
 
 async def tokenize(exchange: Exchange) -> web.Response:
+    service, call = exchange.service, exchange.call
     body = await exchange.read(_TokenizeBody)
-    exchange.service.served_name(body.model)
-    return exchange.respond(await exchange.call.compute(_tokenize, exchange.service, body, exchange.call.tenant))
+    service.served_name(body.model)
+    _, (token_ids,) = await service.render(await call.compute(_source, service, body), call, body.cache_salt)
+    return exchange.respond(await call.compute(_listing, service, body, token_ids))
 
 
 async def detokenize(exchange: Exchange) -> web.Response:
@@ -36,15 +39,15 @@ async def detokenize(exchange: Exchange) -> web.Response:
     return exchange.respond(await exchange.call.compute(_detokenize, exchange.service, body.tokens))
 
 
-def _tokenize(service: Service, body: _TokenizeBody, tenant: str) -> dict[str, object]:
+def _source(service: Service, body: _TokenizeBody) -> Conversation | Texts:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either messages or prompt.", param="messages")
-    source: Conversation | Texts
     if body.prompt is None:
-        source = conversation_of(body, service.settings.images)
-    else:
-        source = body.texts([body.prompt], body.add_special_tokens)
-    _, (token_ids,) = service.render(source, tenant, body.cache_salt)
+        return conversation_of(body, service.settings.images)
+    return body.texts([body.prompt], body.add_special_tokens)
+
+
+def _listing(service: Service, body: _TokenizeBody, token_ids: "array[int]") -> dict[str, object]:
     spellings = [*map(service.renderer.tokenizer.id_to_token, token_ids)] if body.return_token_strs else None
     return {
         "count": len(token_ids),

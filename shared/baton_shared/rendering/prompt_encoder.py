@@ -30,6 +30,7 @@ class PromptEncoder:
         self._strip_after = frozenset(token.content for token in controls.values() if token.rstrip)
         self._cache = PieceCache(CACHE_BYTES)
         self._is_separable = _is_separable(tokenizer, control_tokens.tokens)
+        self.is_fast = self._is_separable and self._text_encoder.is_fast
         wrapped = tokenizer.encode("a")
         is_added = wrapped.special_tokens_mask
         self._opening = array("I", wrapped.ids[: is_added.index(0)])

@@ -47,6 +47,7 @@ class Renderer:
         }
         self._guard = Guard(vocabulary.named_tokens, special_tokens)
         self._encoder = PromptEncoder(self.tokenizer, control_tokens)
+        self.has_fast_tokenizer = self._encoder.is_fast
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, template_file: str | None = None) -> Self:

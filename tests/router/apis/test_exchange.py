@@ -11,7 +11,17 @@ import pytest
 from prometheus_client import REGISTRY
 
 from baton_shared.errors import RequestError
-from tests.router.apis.scripted import BODIES, CHAT, COMPLETIONS, GENERATING, MESSAGES, RESPONSES, events_of
+from tests.router.apis.scripted import (
+    BODIES,
+    CHAT,
+    COMPLETIONS,
+    GENERATING,
+    HELLO,
+    MESSAGES,
+    RENDERING,
+    RESPONSES,
+    events_of,
+)
 
 every_api = pytest.mark.parametrize("path", GENERATING)
 both_ways = pytest.mark.parametrize("stream", [False, True])
@@ -152,14 +162,40 @@ async def test_a_step_is_one_write(router, path):
     assert num_chunks == 3
 
 
-async def test_a_large_prompt_is_rendered_off_the_event_loop(router, monkeypatch):
-    threads, render = [], router.renderer.render
-    monkeypatch.setattr(router.renderer, "render", lambda *args: threads.append(threading.get_ident()) or render(*args))
+@pytest.fixture
+def on_the_loop(router, monkeypatch):
+    """For each chat so far, whether it was rendered on the event loop."""
+    record, render = [], router.renderer.render
+
+    def recording(*args):
+        record.append(threading.current_thread() is threading.main_thread())
+        return render(*args)
+
+    monkeypatch.setattr(router.renderer, "render", recording)
     router.fleet.max_model_len = 10**6
+    return record
+
+
+async def test_a_large_prompt_is_rendered_off_the_event_loop(router, on_the_loop):
     await router.accepted(CHAT)
     large = await router.accepted(RESPONSES, input="words " * 10_000)
     await router.accepted(RESPONSES, previous_response_id=large["id"])
-    assert [thread == threading.get_ident() for thread in threads] == [True, False, False]
+    assert on_the_loop == [True, False, False]
+
+
+@pytest.mark.parametrize("path", RENDERING)
+async def test_many_small_messages_are_rendered_off_the_event_loop(router, on_the_loop, path):
+    for count in (100, 101):
+        await router.accepted(path, **{"input" if path == RESPONSES else "messages": HELLO * count})
+    assert on_the_loop == [True, False]
+
+
+async def test_a_slow_tokenizer_leaves_the_event_loop_sooner(router, on_the_loop, monkeypatch):
+    await router.accepted(RESPONSES, input="words " * 2000)
+    monkeypatch.setattr(router.renderer, "has_fast_tokenizer", False)
+    await router.accepted(RESPONSES, input="words " * 2000)
+    await router.accepted(RESPONSES)
+    assert on_the_loop == [True, False, True]
 
 
 @pytest.mark.parametrize(

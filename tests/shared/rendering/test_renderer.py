@@ -11,7 +11,7 @@ from baton_shared.errors import RequestError, StartupError
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.rendering.report import report
-from tests.templates import BOS, model_folder, real_template, small_renderer
+from tests.templates import BOS, model_folder, real_template, small_renderer, small_tokenizer
 
 HELLO = Chat(messages=[{"role": "user", "content": "Hi"}])
 LOAD = """
@@ -136,3 +136,11 @@ def test_the_report_shows_where_the_next_turn_rewrites_the_prompt():
     assert result.divergence.now == "<think>\n\n</think>\n\n"
     assert result.divergence.then.startswith("An answer.")
     assert f"keeps {result.divergence.num_kept_tokens} of {result.num_tokens} tokens" in result.summary()
+
+
+@pytest.mark.parametrize(
+    ("options", "is_fast"), [({}, True), ({"style": "sentencepiece"}, False), ({"single_word": True}, False)]
+)
+def test_a_renderer_knows_whether_the_fast_library_tokenizes_its_prompts(options, is_fast):
+    source = real_template("qwen3")
+    assert small_renderer(source, small_tokenizer(source, **options)).has_fast_tokenizer is is_fast

@@ -21,5 +21,5 @@ async def count_tokens(exchange: Exchange) -> web.Response:
     body = await exchange.read(CountBody)
     service.served_name(body.model)
     conversation = await call.compute(conversation_of, body, service.settings.images)
-    _, (token_ids,) = await call.compute(service.render, conversation, call.tenant, body.cache_salt)
+    _, (token_ids,) = await service.render(conversation, call, body.cache_salt)
     return exchange.respond({"input_tokens": len(token_ids)})
