@@ -28,6 +28,7 @@ class Delta(Struct, gc=False):
     tokens: list[Output]
     events: list[Event]
     finish: Finish | None = None
+    parts: "list[Delta] | None" = None  # in a total with logprobs: each token's delta, to tell what the token wrote
 
 
 class Choice(Struct, gc=False):
@@ -110,13 +111,16 @@ class Answer:
 
     async def whole(self) -> list[Delta]:
         """Wait for the end. One delta for each choice, in order."""
-        totals = [Delta(index, [], []) for index in range(len(self.choices))]
+        with_logprobs = self.jobs[0].sampling.num_logprobs is not None
+        totals = [Delta(index, [], [], parts=[] if with_logprobs else None) for index in range(len(self.choices))]
         while self.num_open:
             for delta in await self.deltas():
                 total = totals[delta.choice]
                 total.tokens += delta.tokens
                 total.events += delta.events
                 total.finish = delta.finish
+                if total.parts is not None:
+                    total.parts.append(delta)
         for total in totals:
             total.events = list(_joined(total.events))
         return totals

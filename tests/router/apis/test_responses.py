@@ -1,6 +1,9 @@
+import threading
+
 import openai
 import pytest
 
+from baton_router.apis.responses import reply
 from tests.router.apis.scripted import CLOCK, HELLO, RESPONSES, WEATHER, qwen_call, tools_for
 
 TOOLS = tools_for(RESPONSES, WEATHER, CLOCK)
@@ -108,6 +111,31 @@ async def test_logprobs_come_with_the_text(router, stream):
     logprobs = response.output[0].content[0].logprobs
     assert "".join(entry.token for entry in logprobs) == "Hi there.<|im_end|>"
     assert all(len(entry.top_logprobs) == 1 for entry in logprobs)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("said", "spelled"),
+    [
+        (TWO_CALLS, ["One moment."]),
+        ("<think>\nOK\n</think>\n\nOK", ["OK<|im_end|>"]),
+        ("<think>\n\n</think>\n\nthink", ["think<|im_end|>"]),
+        ("<think>\nHm.\n</think>\n\n\U0001f642 <b>", ["\U0001f642 <b><|im_end|>"]),
+        (f"Now.\n{qwen_call('get_time')}\nDone.", ["Now.", "Done.<|im_end|>"]),
+    ],
+)
+async def test_logprobs_leave_out_reasoning_and_calls(router, stream, said, spelled):
+    router.fleet.say(said)
+    response = await create(router, stream, tools=TOOLS, include=["message.output_text.logprobs"])
+    parts = [item.content[0] for item in response.output if item.type == "message"]
+    assert [b"".join(bytes(entry.bytes) for entry in part.logprobs).decode() for part in parts] == spelled
+
+
+async def test_a_whole_answers_logprobs_are_listed_off_the_event_loop(router, monkeypatch):
+    threads, entries = set(), reply.logprob_entries
+    monkeypatch.setattr(reply, "logprob_entries", lambda *args: threads.add(threading.get_ident()) or entries(*args))
+    await create(router, False, include=["message.output_text.logprobs"])
+    assert threads and threading.get_ident() not in threads
 
 
 async def test_tools_may_come_as_an_item(router):

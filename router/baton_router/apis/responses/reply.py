@@ -1,7 +1,9 @@
 """From deltas to a Responses reply. The unstreamed reply is what the stream's last event holds."""
 
+import asyncio
 import secrets
 import time
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -15,6 +17,7 @@ from baton_router.apis.responses.store import ResponseStore
 from baton_router.apis.responses.tools import custom_input
 from baton_router.parsing.events import Reasoning, Text, ToolCall
 from baton_shared.errors import RequestError
+from baton_shared.messages import Output
 
 _Json = dict[str, Any]
 
@@ -48,16 +51,19 @@ class ResponsesReply:
         self._place: _Json = {}
         self._pieces: list[str] = []
         self._logprobs: list[_Json] = []
-        self._unsent_logprobs: list[_Json] = []
+        self._unclaimed: list[Output] = []  # the tokens since the last event, if they have logprobs
 
     async def whole(self, totals: list[Delta]) -> _Json:
-        self._add(totals[0])
+        if parts := totals[0].parts:
+            # Listing a whole answer's logprobs takes long enough to hold up other streams.
+            await asyncio.to_thread(self._add_all, parts)
+        else:
+            self._add(totals[0])
         await self._conclude()
         return self._response
 
     def step(self, deltas: list[Delta]) -> bytes:
-        for delta in deltas:
-            self._add(delta)
+        self._add_all(deltas)
         return self._flush()
 
     async def end(self) -> bytes:
@@ -87,10 +93,18 @@ class ResponsesReply:
         events, self._unsent = self._unsent, []
         return b"".join(map(named_event, events))
 
+    def _add_all(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._add(delta)
+
     def _add(self, delta: Delta) -> None:
         if self._adapted.request.num_logprobs is not None:
-            self._unsent_logprobs += logprob_entries(delta.tokens, self._vocabulary)
+            self._unclaimed += delta.tokens
         for event in delta.events:
+            if not isinstance(event, Text):
+                self._unclaimed.clear()
+            elif self._unclaimed and self._open_kind is not Text:
+                self._drop_tokens_before(event.text)
             if type(event) is not self._open_kind:
                 self._close_text("completed")
             if isinstance(event, ToolCall):
@@ -101,6 +115,19 @@ class ResponsesReply:
             self._cut_short = delta.finish.reason == "length"
             self._close_text("incomplete" if self._cut_short else "completed")
 
+    def _drop_tokens_before(self, text: str) -> None:
+        """The markers and the space before a message's first `text` make no event, and are no part of the message."""
+        spellings = [self._vocabulary.bytes_of(token.token_id) for token in self._unclaimed]
+        written, wanted = b"".join(spellings), text.encode()
+        start = 0 if written.startswith(wanted) else written.rfind(wanted)
+        del self._unclaimed[: sum(end <= start for end in accumulate(map(len, spellings)))]
+
+    def _claim_logprobs(self) -> list[_Json]:
+        logprobs = logprob_entries(self._unclaimed, self._vocabulary)
+        self._unclaimed.clear()
+        self._logprobs += logprobs
+        return logprobs
+
     def _add_text(self, event: Text | Reasoning) -> None:
         if self._open_kind is None:
             self._open_kind, self._pieces, self._logprobs = type(event), [], []
@@ -110,8 +137,7 @@ class ResponsesReply:
             self._emit("response.content_part.added", **self._place, part=self._part("", []))
         self._pieces.append(event.text)
         if isinstance(event, Text):
-            logprobs, self._unsent_logprobs = self._unsent_logprobs, []
-            self._logprobs += logprobs
+            logprobs = self._claim_logprobs() if self._unclaimed else []
             self._emit("response.output_text.delta", **self._place, delta=event.text, logprobs=logprobs)
         else:
             self._emit("response.reasoning_text.delta", **self._place, delta=event.text)
@@ -121,8 +147,7 @@ class ResponsesReply:
             return
         text = "".join(self._pieces)
         if self._open_kind is Text:
-            self._logprobs += self._unsent_logprobs
-            self._unsent_logprobs = []
+            self._claim_logprobs()
             self._emit("response.output_text.done", **self._place, text=text, logprobs=self._logprobs)
         else:
             self._emit("response.reasoning_text.done", **self._place, text=text)
