@@ -111,7 +111,8 @@ class ReplyPlan:
             return Start.REASONING
         # With gpt-oss, what closes reasoning also ends every prompt.
         is_closed = tail.endswith(syntax.close) and self._template.family.calls is not GPT_OSS
-        is_off = self._chat.controls.values.get("enable_thinking") is False
+        controls = self._chat.controls.values
+        is_off = controls.get("enable_thinking", controls.get("thinking")) is False
         return Start.ANSWER if is_closed or is_off else Start.FREE
 
 

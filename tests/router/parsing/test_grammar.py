@@ -166,6 +166,8 @@ def test_with_tools_and_a_format_the_reply_is_calls_or_json(name):
         ("smollm2", {}, ["{}"], [" {}", "<think></think>{}", "{} ", "[]"]),
         ("qwen3", {}, ["{}", "<think>\nWhy {\n</think>\n\n{}"], ["Why</think>{}", "<think>Why"]),
         ("qwen3", {"enable_thinking": False}, ["{}"], ["<think></think>{}"]),
+        ("qwen3", {"thinking": False}, ["{}"], ["<think></think>{}"]),
+        ("qwen3", {"thinking": False, "enable_thinking": True}, ["{}", "<think></think>{}"], []),
         ("qwen3_thinking_2507", {}, ["Why\n</think>\n\n{}"], ["{}", "Why</think>\n\n\n{}"]),
     ],
 )
