@@ -106,6 +106,21 @@ async def test_a_last_assistant_message_is_continued(router):
     assert router.prompt.endswith("Well,")
 
 
+@pytest.mark.parametrize("content", [[], [{"type": "redacted_thinking", "data": "x"}]])
+async def test_a_last_assistant_message_that_adds_nothing_is_answered_afresh(router, content):
+    last = {"role": "assistant", "content": content}
+    await router.accepted(MESSAGES, messages=HELLO)
+    await router.accepted(MESSAGES, messages=[*HELLO, last])
+    assert router.job.prompt == router.fleet.jobs[0].prompt
+    await router.refused(MESSAGES, messages=[last])
+
+
+@pytest.mark.parametrize("kind", ["tool_addition", "tool_removal"])
+async def test_blocks_that_change_the_tools_are_refused(router, kind):
+    error = await router.refused(MESSAGES, messages=[*HELLO, {"role": "system", "content": [{"type": kind}]}])
+    assert kind in error["message"]
+
+
 async def test_a_text_document_is_read(router):
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Buy milk."}}
     await router.accepted(MESSAGES, messages=[{"role": "user", "content": [document]}])

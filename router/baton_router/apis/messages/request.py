@@ -120,7 +120,8 @@ def conversation_of(body: CountBody, images: Images) -> Conversation:
         else:
             _add_user(turns, message, param, images)
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())]
-    return body.conversation(turns.messages(), tools, _injected(body))
+    messages = turns.messages()
+    return body.conversation(messages, tools, _injected(body, messages))
 
 
 def _without_billing_header(texts: list[str]) -> list[str]:
@@ -173,13 +174,13 @@ def _tool(tool: _Tool, param: str) -> dict[str, Any]:
     return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
 
 
-def _injected(body: CountBody) -> dict[str, Any]:
+def _injected(body: CountBody, messages: list[dict[str, Any]]) -> dict[str, Any]:
     injected = thinking_controls(body.thinking.type != "disabled") if body.thinking else {}
     if body.output_config and body.output_config.effort:
         injected["reasoning_effort"] = body.output_config.effort
     if body.context_management and any(edit.keeps_all_thinking() for edit in body.context_management.edits or ()):
         injected |= {"clear_thinking": False, "drop_thinking": False}
-    if body.messages[-1].role == "assistant":
+    if messages and messages[-1]["role"] == "assistant":  # the body's last message may have added no turn
         injected["continue_final_message"] = True
     return injected
 
