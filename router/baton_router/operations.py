@@ -1,12 +1,14 @@
 """The routes for operators and their machines: health, metrics and /admin."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from baton_router.apis.body import decode
+from baton_router.apis.exchange import json_response
 from baton_router.apis.routes import error_response
 from baton_router.dispatch import Dispatcher
 from baton_router.fleet.roster import Roster
@@ -45,12 +47,12 @@ class Operations:
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
         if self.is_draining or not self._roster.view.cohorts:
             raise RequestError("The router is draining." if self.is_draining else "No worker is ready.", status=503)
-        return _json({"status": "ready"})
+        return json_response({"status": "ready"})
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
         if not self._tenants.is_admin(request):
@@ -65,30 +67,32 @@ class Operations:
             for link in sorted(self._roster.links.values(), key=lambda link: link.name)
             if link.status
         ]
-        return _json({"workers": workers})
+        return json_response({"workers": workers})
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
         name = (await _read(request, _ResetBody, 'no body, or {"tenant": NAME}')).tenant
         tenant = None if name is None else self._tenants.resolve(name)
-        return _json({"workers": await self._dispatcher.reset_cache(tenant)})
+        return json_response({"workers": await self._dispatcher.reset_cache(tenant)})
 
     async def _drain(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
         name = (await _read(request, _DrainBody, '{"name": NAME}')).name
         await self._dispatcher.drain(name)
-        return _json({"workers": [name]})
+        return json_response({"workers": [name]})
 
     async def _scale(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
-        return _json({"workers": await scale(await _read(request, Scale, '{"role": ROLE, "count": N}'))})
+        return json_response({"workers": await scale(await _read(request, Scale, '{"role": ROLE, "count": N}'))})
 
 
 async def _read(request: web.Request, shape: type[Body], example: str) -> Body:
     try:
-        return msgspec.json.decode(await request.read() or b"{}", type=shape)
-    except ValueError as error:
-        raise RequestError(f"Send {example}: {error}") from error
+        return decode(await request.read() or b"{}", shape)
+    except web.RequestPayloadError as error:
+        raise RequestError("The request body does not match its Content-Encoding or its length.") from error
+    except RequestError as error:
+        raise RequestError(f"{error.message} Send {example}.", param=error.param) from error
 
 
 def _answering(handler: Handler) -> Handler:
@@ -99,7 +103,3 @@ def _answering(handler: Handler) -> Handler:
             return error_response(error)
 
     return answer
-
-
-def _json(value: Any) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), content_type="application/json")
