@@ -45,7 +45,7 @@ def add_routes(
     keyring: Keyring,
 ) -> None:
     service = Service(settings, checkpoint, renderer, dispatcher)
-    store = ResponseStore(settings, redis, keyring)
+    store = ResponseStore(settings, redis, keyring, checkpoint.fingerprint)
     routes: list[tuple[str, str, _Route, ErrorShape]] = [
         ("POST", "/v1/chat/completions", chat.create, openai_error),
         ("POST", "/v1/completions", completions.create, openai_error),

@@ -185,13 +185,12 @@ def _renderer(template):
 
 
 @asynccontextmanager
-async def scripted_router(redis_url, template="qwen3", generation_config=None, keyring=None, **settings):
+async def scripted_router(redis_url, template="qwen3", generation_config=None, keyring=None, config=None, **settings):
     renderer = _renderer(template)
     settings = RouterSettings(**{"model": "tiny", "served_model_name": ("tiny", "*")} | settings)
     generation_config = {"eos_token_id": renderer.tokenizer.token_to_id(END)} | (generation_config or {})
-    checkpoint = Checkpoint(
-        folder=Path(), hub_name=None, config={"max_position_embeddings": 16384}, generation_config=generation_config
-    )
+    config = {"max_position_embeddings": 16384} | (config or {})
+    checkpoint = Checkpoint(folder=Path(), hub_name=None, config=config, generation_config=generation_config)
     fleet, app = ScriptedFleet(renderer), web.Application(client_max_size=settings.max_body_bytes)
     async with (
         Redis.from_url(redis_url) as redis,

@@ -88,6 +88,24 @@ async def test_a_tenant_over_its_bound_loses_its_own_oldest(serve):
     assert await status_of(router, alices[-1], ALICE) == 200
 
 
+async def test_a_deleted_response_gives_its_room_back(serve):
+    router = await serve(response_store_bytes=5000)
+    kept = await router.accepted(RESPONSES, input="x" * 1000)
+    for _ in range(3):
+        await router.openai.responses.delete((await router.accepted(RESPONSES, input="x" * 1000))["id"])
+    assert all([await router.redis.ttl(each) > 0 for each in await router.redis.keys()])
+    for status in (200, 404):
+        await router.accepted(RESPONSES, input="x" * 1000)
+        assert await status_of(router, kept) == status
+
+
+async def test_the_fleet_of_another_model_evicts_nothing(serve, router):
+    kept = await router.accepted(RESPONSES)
+    other = await serve(config={"hidden_size": 8}, response_store_bytes=5000)
+    theirs = [await other.accepted(RESPONSES, input="x" * 1000) for _ in range(3)]
+    assert [await status_of(other, theirs[0]), await status_of(router, kept)] == [404, 200]
+
+
 async def test_without_redis_answers_still_come_and_say_that_they_are_not_stored():
     async with scripted_router(f"redis://127.0.0.1:{free_port()}") as router:
         response = await router.accepted(RESPONSES)

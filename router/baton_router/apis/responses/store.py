@@ -1,7 +1,7 @@
 """Stored responses. They live in Redis, so that any router continues them, but Redis can neither read nor move them.
 
 A record is its format version, the id of the fleet's key, a nonce, then AES-GCM of its content. The record's name,
-which holds its tenant and its id, is authenticated with it.
+which holds its model, its tenant and its id, is authenticated with it.
 """
 
 import asyncio
@@ -47,6 +47,15 @@ redis.call('SET', KEYS[3], total, 'EX', ARGV[2])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
 """
 
+# Deletes a record and gives its room back. The same KEYS.
+_DELETE = """
+local size = redis.call('STRLEN', KEYS[1])
+if size > 0 and redis.call('LREM', KEYS[2], -1, size .. ' ' .. KEYS[1]) > 0 and redis.call('EXISTS', KEYS[3]) > 0 then
+  redis.call('DECRBY', KEYS[3], size)
+end
+return redis.call('DEL', KEYS[1])
+"""
+
 
 class Stored(Struct):
     response: Raw
@@ -57,30 +66,31 @@ class Stored(Struct):
 
 
 class ResponseStore:
-    def __init__(self, settings: RouterSettings, redis: Redis, keyring: Keyring) -> None:
+    def __init__(self, settings: RouterSettings, redis: Redis, keyring: Keyring, model_fingerprint: str) -> None:
         self._redis = redis
         self._keyring = keyring
+        self._model_fingerprint = model_fingerprint
         self._seconds = settings.response_store_seconds
         self._tenant_bytes = settings.response_store_bytes
         self._record_bytes = min(settings.max_body_bytes, settings.response_store_bytes)
         self._save = redis.register_script(_SAVE)
+        self._delete = redis.register_script(_DELETE)
 
     async def save(self, tenant: str, response: dict[str, Any], history: list[dict[str, Any]]) -> bool:
         """False if it is too large or Redis is down. Neither is worth losing the answer for."""
-        name, key = _name(tenant, response["id"]), self._keyring.current
+        names, key = self._names(tenant, response["id"]), self._keyring.current
         header = _VERSION + key.id + os.urandom(_NONCE.stop - _NONCE.start)
         content = msgspec.json.encode({"response": response, "history": history})
-        record = header + _cipher(key).encrypt(header[_NONCE], content, header + name.encode())
+        record = header + _cipher(key).encrypt(header[_NONCE], content, header + names[0].encode())
         if len(record) <= self._record_bytes:
             with suppress(RequestError):
                 async with _reaching_redis():
-                    names = [name, f"{_prefix(tenant)}:queue", f"{_prefix(tenant)}:bytes"]
                     await self._save(names, [record, self._seconds, self._tenant_bytes])
                     return True
         return False
 
     async def load(self, tenant: str, response_id: str) -> Stored | None:
-        name = _name(tenant, response_id)
+        name = self._names(tenant, response_id)[0]
         async with _reaching_redis():
             record = await self._redis.get(name)
         if not isinstance(record, bytes) or len(record) < _NONCE.stop or not record.startswith(_VERSION):
@@ -97,19 +107,16 @@ class ResponseStore:
 
     async def delete(self, tenant: str, response_id: str) -> bool:
         async with _reaching_redis():
-            return bool(await self._redis.delete(_name(tenant, response_id)))
+            return bool(await self._delete(self._names(tenant, response_id)))
+
+    def _names(self, tenant: str, response_id: str) -> list[str]:
+        """Of the record, its tenant's queue and their total size. Fleets without keys all have the same tenant."""
+        prefix = f"baton:responses:{_VERSION[0]}:{self._model_fingerprint}:{_digest(tenant)}"
+        return [f"{prefix}:{_digest(response_id)}", f"{prefix}:queue", f"{prefix}:bytes"]
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
-
-
-def _prefix(tenant: str) -> str:
-    return f"baton:responses:{_VERSION[0]}:{_digest(tenant)}"
-
-
-def _name(tenant: str, response_id: str) -> str:
-    return f"{_prefix(tenant)}:{_digest(response_id)}"
 
 
 def _cipher(key: Key) -> AESGCM:
