@@ -11,8 +11,8 @@ from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from baton_router.parsing.markers import any_of
 from baton_router.parsing.schemas import SchemaError
+from baton_shared.rendering.marks import any_of
 
 MAX_BYTES = 2**19
 ANY_TEXT = "/(?s:.*)/"
@@ -85,7 +85,7 @@ class Lark:
     def syntax(self, text: str, **slots: str) -> str:
         """A family's own text, with its special tokens, and with an expression in place of each placeholder."""
         parts = []
-        for piece in any_of([*self._atomic_ids, *slots]).split(text):
+        for piece in re.split(f"({any_of([*self._atomic_ids, *slots]).pattern})", text):
             if piece in self._atomic_ids:
                 parts.append(f"<[{self._atomic_ids[piece]}]>")
             elif piece:

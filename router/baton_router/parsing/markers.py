@@ -1,17 +1,11 @@
 """Finding a family's markers in text that arrives in pieces, and its special tokens in a tokenizer."""
 
 import re
-from collections.abc import Iterable
 
 from tokenizers import Tokenizer
 
 from baton_router.parsing.syntax import Family
-
-
-def any_of(texts: Iterable[str], or_else: Iterable[str] = ()) -> re.Pattern[str]:
-    """One group, which matches the first of the patterns `or_else` or the longest of the texts."""
-    literals = [re.escape(text) for text in sorted(texts, key=len, reverse=True)]
-    return re.compile(f"({'|'.join([*or_else, *literals]) or '(?!)'})")
+from baton_shared.rendering.marks import any_of, prefixes
 
 
 class Markers:
@@ -24,10 +18,11 @@ class Markers:
         self.atomic_ids = special | {t.content: i for i, t in used.items() if re.fullmatch("<.*>", t.content)}
 
         markers = {*family.markers, *special}
-        self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        self._beginnings = prefixes(markers)
         self._special = any_of(special)
-        self._whole = any_of(markers)
-        self._whole_or_begun = any_of(markers, [re.escape(beginning) + r"\Z" for beginning in self._beginnings])
+        whole, begun = any_of(markers).pattern, any_of(self._beginnings).pattern
+        self._whole = re.compile(f"({whole})")  # with a group, `split` keeps the markers
+        self._whole_or_begun = re.compile(rf"({begun}\Z|{whole})")
         self.may_be_in = any_of({marker[0] for marker in markers}).search
 
     def split(self, text: str) -> tuple[list[str], str]:
