@@ -74,6 +74,7 @@ def _run_baton(words, variables, log_path, hang_while):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(variables)
+    time.tzset()  # the fork has already read TZ
     sys.argv = ["baton", *words]
     cli.main()
 

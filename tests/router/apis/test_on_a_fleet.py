@@ -1,6 +1,7 @@
 """The APIs on real processes and a real Redis. A grammar or a bias makes the workers say what a test needs."""
 
 import json
+from datetime import UTC, datetime
 
 import anthropic
 import openai
@@ -70,6 +71,23 @@ def test_jinja_source_and_renderer_options_are_refused_on_every_route(simulated_
     controls = [{"chat_template": "{{ 7 * 7 }}"}, {"tokenize": False}, {"messages": []}, {"return_tensors": "pt"}]
     for fields in [{"chat_template": "{{ 7 * 7 }}"}, *({"chat_template_kwargs": each} for each in controls)]:
         assert post(simulated_fleet, path, **fields)[0] == 400, fields
+
+
+def test_members_in_different_time_zones_print_the_same_date(fleet, tmp_path):
+    template, pattern = tmp_path / "dated.jinja", "%Y-%m-%d %H"
+    template.write_text(
+        f"{{{{ strftime_now('{pattern}') }}}}|{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"
+    )
+    fleet.redis.start()
+    # 26 hours apart, so their own dates always differ.
+    fleet.add_router(chat_template=template, variables={"TZ": "EAST-14"}, rerender_share=1)
+    fleet.add_worker("generation", chat_template=template, variables={"TZ": "WEST+12"})
+    fleet.wait()
+    before = datetime.now(UTC)
+    status, body = post(fleet, CHAT, max_tokens=2, return_token_ids=True)
+    assert status == 200, body
+    prompt = Tokenizer.from_file(f"{fleet.model}/tokenizer.json").decode(body["prompt_token_ids"])
+    assert prompt in [f"{moment:{pattern}}|Hello" for moment in (before, datetime.now(UTC))]
 
 
 def test_a_character_that_is_split_across_the_hand_off_arrives_whole(real_fleet):
