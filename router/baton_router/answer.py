@@ -28,6 +28,7 @@ class Delta(Struct, gc=False):
     tokens: list[Output]
     events: list[Event]
     finish: Finish | None = None
+    parts: "list[Delta] | None" = None  # in a total with logprobs: each token's delta, to tell what the token wrote
 
 
 class Choice(Struct, gc=False):
@@ -94,36 +95,42 @@ class Answer:
         self._source = runs[0] if len(runs) == 1 else Batch(runs, jobs[0].sampling.num_choices)
 
     async def deltas(self) -> list[Delta]:
-        """Wait for the next step, while `num_open`. One delta for each choice that has new tokens. Safe to cancel."""
+        """Wait for the next step, while `num_open`. Safe to cancel.
+
+        A choice's tokens that come together share a delta, unless they have logprobs, which belong to a token's text.
+        """
         outputs = await self._source.outputs()
         if not outputs:
             raise RequestError("The answer broke off before its end. Try again.", status=502)
-        deltas: dict[int, Delta] = {}
+        deltas: list[Delta] = []
         for output in outputs:
             choice = self.choices[output.choice]
             if choice.ended:
                 continue
-            if output.choice not in deltas:
-                deltas[output.choice] = Delta(output.choice, [], [])
-            choice.add(output, deltas[output.choice])
+            if not deltas or deltas[-1].choice != output.choice or output.logprobs:
+                deltas.append(Delta(output.choice, [], []))
+            choice.add(output, deltas[-1])
             if choice.ended:
                 self.num_open -= 1
                 if not output.finish_reason:
                     self._source.stop(output.choice)
-        for delta in deltas.values():
+        for delta in deltas:
             if len(delta.events) > 1:
                 delta.events = _joined(delta.events)
-        return [*deltas.values()]
+        return deltas
 
     async def whole(self) -> list[Delta]:
         """Wait for the end. One delta for each choice, in order."""
-        totals = [Delta(index, [], []) for index in range(len(self.choices))]
+        with_logprobs = self.jobs[0].sampling.num_logprobs is not None
+        totals = [Delta(index, [], [], parts=[] if with_logprobs else None) for index in range(len(self.choices))]
         while self.num_open:
             for delta in await self.deltas():
                 total = totals[delta.choice]
                 total.tokens += delta.tokens
                 total.events += delta.events
                 total.finish = delta.finish
+                if total.parts is not None:
+                    total.parts.append(delta)
         for total in totals:
             total.events = _joined(total.events)
         return totals
