@@ -26,8 +26,6 @@ from baton_shared.signing import Keyring
 log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 1.0
-# Requests make few cycles. At Python's default, the collector mostly visits objects that are about to be freed anyway.
-_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 def serve(settings: RouterSettings, keyring: Keyring) -> None:
@@ -84,6 +82,5 @@ async def _serve(
                 await runner.server.shutdown(settings.drain_seconds)
 
             gc.freeze()
-            gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
             log.info("The router listens at %s", network.base_url(settings, settings.host, runner))
             await network.run_until_stopped(tasks, drain, settings.drain_seconds)

@@ -86,7 +86,8 @@ class FleetRun:
             self.changed.set()
 
     def close(self) -> None:
-        self._driver.cancel()
+        if self.open_choices:  # otherwise the driver is about to return
+            self._driver.cancel()
         self._leave_all()
         self._account.close()
 
@@ -123,6 +124,8 @@ class FleetRun:
     async def _drive(self) -> None:
         try:
             await self._persevere()
+        except asyncio.CancelledError:
+            return  # the task would keep the exception, whose frames would keep this run until a full collection
         except RequestError as error:
             self._error = error
         except Exception:
