@@ -121,7 +121,7 @@ async def pauses(model: str, prose: Prose) -> None:
 
 async def routes(model: str, prose: Prose) -> None:
     """The CPU time of each kind of request, over that of a plain chat. The kinds take turns."""
-    texts, output_tokens = [prose.write(100) for _ in range(1024)], 16
+    texts, output_tokens = [prose.write(100) for _ in range(512)], 16
     chat = partial(_chat, output_tokens=output_tokens)
 
     def response(text: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import socket
+import sys
 from contextlib import suppress
 
 import uvloop
@@ -26,10 +27,13 @@ from baton_shared.signing import Keyring
 log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 1.0
+# While a thread renders a large prompt, the event loop waits this long for the GIL after each system call.
+_SWITCH_SECONDS = 0.0005
 
 
 def serve(settings: RouterSettings, keyring: Keyring) -> None:
     network.allow_many_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     tenants = Tenants(settings)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     renderer = Renderer.load(checkpoint, settings.chat_template)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 MAX_LOSSES = 2  # a job that loses a third worker may well be what kills them
 MAX_REFUSALS = 3  # full workers to try, before the client is told to come back
 _MAX_ATTEMPTS = 20
-_MAX_OUTPUTS = 256  # in one read, so that a slow client's backlog is worked off between other streams' tokens
+_MAX_OUTPUTS = 64  # in one read, so that a slow client's backlog is worked off between other streams' tokens
 _PREFETCH_TOKENS = 512  # a longer context phase takes several steps, so the hand-off can overlap it
 _WAIT_FOR_WORKER = (100, 0.05)  # how often, and how many seconds apart, an admitted job looks for a worker
 

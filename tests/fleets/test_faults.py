@@ -181,7 +181,7 @@ def test_ten_times_the_capacity_is_refused_and_what_is_admitted_finishes(fleet):
 
 
 def test_a_client_that_does_not_read_delays_nobody(fleet):
-    fleet.start(context=0, generation=0)
+    fleet.start(context=0, generation=0, keep_alive_seconds=0.05)
     fleet.add_worker("generation", step_ms=0)
     fleet.wait()
     with Call(fleet.router, prompt(9), 3000, n=8, logprobs=5) as slow:

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import traceback
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import StreamWriter
 
 from baton_router import metrics
 from baton_router.answer import Answer, Delta
@@ -136,6 +137,7 @@ class Exchange:
 
     async def _write_steps(self, response: web.StreamResponse, answer: Answer, reply: Reply) -> bytes:
         """Write each step's events at once. Those of the last step are returned, to leave with the stream's end."""
+        writer = cast(StreamWriter, self.http.writer)
         while True:
             silent = True
             # One timer for all the steps of an interval: a timer for each would cost more than its token.
@@ -149,11 +151,14 @@ class Exchange:
                             silent = False
                             if not response.prepared:
                                 await self._open(response, answer)
-                            await response.write(events)
+                            await writer.write(events, drain=False)
+                            if writer.protocol.writing_paused:
+                                break
             except TimeoutError:
-                await self._open(response, answer)
-                await response.write(reply.keep_alive() if silent else b"")
-                await self.http.writer.drain()  # the timer may have cut short the wait for a slow reader
+                if silent:
+                    await self._open(response, answer)
+                    await response.write(reply.keep_alive())
+            await writer.drain()  # outside the timer: once this wait is cancelled, aiohttp cancels the next one too
 
     async def _open(self, response: web.StreamResponse, answer: Answer) -> None:
         if not response.prepared:

@@ -102,9 +102,9 @@ def test_a_character_that_is_split_across_the_hand_off_arrives_whole(real_fleet)
 
 
 def test_a_thousand_real_replacement_characters_stream_as_they_come(tool_fleet):
-    _, chunks = post(tool_fleet, CHAT, stream=True, **saying("\ufffd" * 1000))
+    _, chunks = post(tool_fleet, CHAT, stream=True, logprobs=True, **saying("\ufffd" * 1000))  # a chunk a token
     assert json.loads(streamed_text(chunks)) == "\ufffd" * 1000
-    assert len(chunks) > 1000
+    assert sum(bool(streamed_text([chunk])) for chunk in chunks) > 1000
 
 
 @pytest.mark.parametrize(("stop", "shown"), [("QZ", '"a Q b '), ('"a', ""), ("QZ!", '"a Q b QZ c"')])
