@@ -93,7 +93,7 @@ def report(title: str, actions: dict[str, Callable[[], None]]) -> None:
 
 async def report_redis(url: str, num_writes: int = 2000) -> None:
     """Redis's own CPU time for a worker's write, in which as many hints are evicted as stored, and for a router to
-    read it in a call of its own.
+    read it among others.
     """
     keyring = Keyring("a secret for this benchmark")
     async with table.connect(url) as redis:
@@ -108,18 +108,21 @@ async def report_redis(url: str, num_writes: int = 2000) -> None:
         reader = table.TableReader(redis, keyring)
         held = [RANDOM.randbytes(HINT_BYTES) for _ in range(16_000)]
         await writer.rewrite(held)
-        print("Redis, for one write")
-        for num_blocks, is_read in ((1, False), (128, False), (128, True)):
+        print("Redis, for one change")
+        for num_blocks in (1, 128):
             await reader.skip_to_now()
             before = await microseconds()
             for _ in range(num_writes):
                 evicted, stored = held[:num_blocks], [RANDOM.randbytes(HINT_BYTES) for _ in range(num_blocks)]
                 held = held[num_blocks:] + stored
                 await writer.update(dict.fromkeys(evicted, False) | dict.fromkeys(stored, True))
-                if is_read:
-                    await reader.changes(1)
-            name = f"{num_blocks * BLOCK:,} new tokens{', and a read' if is_read else ''}"
-            print(f"  {name:<32}{await microseconds() - before:7.0f} µs")
+            written = await microseconds()
+            while await reader.changes(0.01):
+                pass
+            read = await microseconds()
+            print(
+                f"  {f'{num_blocks * BLOCK:,} new tokens':<32}{written - before:7.0f} µs, {read - written:.1f} to read"
+            )
 
 
 if __name__ == "__main__":
