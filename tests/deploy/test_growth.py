@@ -25,7 +25,7 @@ def grown(layout, count, role="generation"):
 
 
 def test_a_new_worker_is_like_the_first_and_has_the_lowest_free_number():
-    layout = layout_of("cpu", "cpu", prefix="generation-a-", dtype="float32")
+    layout = layout_of("cpu", "cpu", prefix="generation-a-", dtype="float32", device_sharers=2)
     first, second = layout.workers.values()
     assert next_worker(layout, "generation", {second.name: second}) == (first.name, first)
     assert grown(layout, 2, "context")["generation-a-context-2"] == replace(
@@ -39,6 +39,13 @@ def test_memory_is_never_promised_twice(device, settings):
     assert len(grown(layout, 1)) == 3
     with pytest.raises(StartupError, match=r"no memory for another worker.*--device-sharers 4"):
         grown(layout, 2)
+
+
+def test_a_host_takes_more_workers_until_their_default_caches_would_fill_it():
+    layout = layout_of("cpu", "cpu", device_sharers=2)
+    assert len(grown(layout, 3)) == 5
+    with pytest.raises(StartupError, match="no memory for another worker"):
+        grown(layout, 4)
 
 
 @pytest.mark.parametrize("settings", [{"kv_cache_tokens": 4096}, {"simulate": True}])

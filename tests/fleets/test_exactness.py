@@ -56,11 +56,11 @@ def test_a_real_model_equals_transformers_cold_warm_batched_and_preempted(tmp_pa
         " ".join(f"On day {day} the ferry carried {day * 7 % 23} crates of pears across the lake." for day in range(20))
     )
     prompts = [story[start : start + length] for start, length in enumerate((5, 33, 64, 65, 130, 200))]
-    expected = [greedy(checkpoint.folder, token_ids, 40) for token_ids in prompts]
+    expected = [greedy(checkpoint.folder, token_ids, 100) for token_ids in prompts]
     with Fleet(checkpoint.hub_name, tmp_path, dtype="float32", kv_cache_tokens=320, block_size=16) as fleet:
         fleet.start()
-        batched = at_once(lambda token_ids: complete(fleet.router, token_ids, 40), prompts)
+        batched = at_once(lambda token_ids: complete(fleet.router, token_ids, 100), prompts)
         assert [reply.tokens for reply in batched] == expected
         assert fleet.workers["generation-1"].metric("baton_worker_preemptions_total") > 0
-        _, warm = (complete(fleet.router, prompts[-1], 40) for _ in range(2))
+        _, warm = (complete(fleet.router, prompts[-1], 100) for _ in range(2))
         assert (warm.tokens, warm.cached) == (expected[-1], 199)
