@@ -32,7 +32,8 @@ class Itinerary(Generic[M]):
         self._prompt = prompt
         self._turn = turn
         self._may_skip_context = may_skip_context
-        self._hints: dict[int, list[bytes]] = {}  # by block size
+        self._chains: dict[int, Chain] = {}  # by block size
+        self._hints: dict[int, list[bytes]] = {}
 
     def route(self) -> Route[M] | None:
         """The generation worker, and whether it does both phases. None if no worker is left to try."""
@@ -54,6 +55,14 @@ class Itinerary(Generic[M]):
         hints = self._hints[route.cohort.format.block_size]
         first = (len(self._prompt) - placement.num_to_compute) // route.cohort.format.block_size
         self._view.affinity.expect(placement.worker.slot, hints[min(first, len(hints) - 1) :])
+
+    def expect_answer(self, worker: M, token_ids: list[int]) -> None:
+        """Note that a worker has computed these after the prompt. An agent's next turn comes before the table knows."""
+        if worker.serving and (chain := self._chains.get(size := worker.serving.format.block_size)):
+            num_blocks, num_left = divmod(len(self._prompt), size)
+            if num_left + len(token_ids) >= size:
+                rest = self._prompt[num_blocks * size :] + array("I", token_ids)
+                self._view.affinity.expect(worker.slot, Chain(chain.key(num_blocks), rest, size).hints())
 
     def avoid(self, worker: M) -> None:
         """A worker has refused the job, so it is not about to have the prompt after all."""
@@ -81,5 +90,6 @@ class Itinerary(Generic[M]):
     def _match(self, cohort: Cohort[M]) -> Prompt:
         size = cohort.format.block_size
         if size not in self._hints:
-            self._hints[size] = Chain(self._root, self._prompt, size).hints()
+            self._chains[size] = Chain(self._root, self._prompt, size)
+            self._hints[size] = self._chains[size].hints()
         return Prompt(len(self._prompt), size, self._view.affinity.match(self._hints[size]))

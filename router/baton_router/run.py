@@ -40,7 +40,7 @@ class _Visit(Leg):
         if self.unheard:
             self.unheard.discard(output.choice)
             self.changed.set()
-        self._run.note_output(output)
+        self._run.note_output(output, self.link)
 
 
 class FleetRun:
@@ -80,7 +80,9 @@ class FleetRun:
 
     def stop(self, choice: int) -> None:
         self._unread = [output for output in self._unread if output.choice != choice]
-        if self.open_choices.pop(choice, None) is not None:
+        if (tokens := self.open_choices.pop(choice, None)) is not None:
+            if self._visits:
+                self._itinerary.expect_answer(self._visits[0].link, tokens[:-1])
             for visit in self._visits:
                 visit.link.send(Stop(visit.request_id, choice))
             self.changed.set()
@@ -101,7 +103,7 @@ class FleetRun:
             self._itinerary.weights = link.serving.format.weights
             self.prompt_scores = reuse.prompt_scores
 
-    def note_output(self, output: Output) -> None:
+    def note_output(self, output: Output, link: Link) -> None:
         if (tokens := self.open_choices.get(output.choice)) is not None:
             tokens.append(output.token_id)
             self._account.token(len(tokens))
@@ -109,6 +111,7 @@ class FleetRun:
             self._wake_reader()
             if output.finish_reason:
                 del self.open_choices[output.choice]
+                self._itinerary.expect_answer(link, tokens[:-1])
                 self.changed.set()
 
     def _news(self) -> asyncio.Future[None]:

@@ -1,10 +1,12 @@
 """The real scheduler and cache under seeded random events, around a model that notices any wrong block."""
 
 import random
+from array import array
 
 import pytest
 
 from baton_shared.block_keys import Chain, path_tokens
+from baton_worker.cache.holding import Holding
 from baton_worker.cache.pool import Pool
 from baton_worker.scheduler import Scheduler
 from tests.worker.toy_model import BLOCK, KINDS, ToyRunner, expected, new_sequence, settings
@@ -84,9 +86,16 @@ class World:
             self.runner.write_block(0, block.pages, b"[]")
             self.pool.release(block)
 
+    def squeeze(self):
+        """Hold all the room that there is, so that whoever grows next is preempted."""
+        if self.policy == "max-utilization":
+            self.leases.append(holding := Holding(self.pool, Chain(bytes(32), array("I"), BLOCK), b""))
+            for index in range(self.pool.num_available // self.kinds[0].num_pages):
+                holding._put(0, index, self.pool.allocate(0))
+
     def disturb(self):
         events = {self.admit: 0.2, self.cancel: 0.03, self.release_lease: 0.2, self.reset: 0.01, self.pull: 0.8}
-        for event, chance in (events | {self.prefetch: 0.05}).items():
+        for event, chance in (events | {self.prefetch: 0.05, self.squeeze: 0.02}).items():
             if self.random.random() < chance and (event != self.admit or len(self.open) < 10):
                 event()
 
