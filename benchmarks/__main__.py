@@ -59,8 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     comparing.add_argument("--temperature", type=float, action="append", help="Repeatable. By default 0.")
     add_pairs(comparing, "--cpu", "NAME=PID", "Count this process's CPU time, with its descendants'.")
     add_pairs(comparing, "--freeze", "NAME=PID", "Pause this process and its descendants while other sides play.")
+    comparing.add_argument("--rest", type=float, default=0, metavar="SECONDS", help="Idle time before a side's round.")
     launching = commands.add_parser("launch", parents=[shared], help="Time servers' launches and weigh their memory.")
-    launching.set_defaults(results=_launch, cpu=[], freeze=[])
+    launching.set_defaults(results=_launch, cpu=[], freeze=[], rest=0)
     add_pairs(launching, "--command", "NAME=COMMAND", "What starts this side.")
     return parser
 
@@ -94,7 +95,14 @@ def _sides(options: argparse.Namespace) -> list[Side]:
 
     key = os.environ.get("BENCHMARK_API_KEY")
     return [
-        Side(name=name, url=url, api_key=key, cpu_pids=pids(options.cpu, name), freeze_pids=pids(options.freeze, name))
+        Side(
+            name=name,
+            url=url,
+            api_key=key,
+            cpu_pids=pids(options.cpu, name),
+            freeze_pids=pids(options.freeze, name),
+            rest_seconds=options.rest,
+        )
         for name, url in urls.items()
     ]
 

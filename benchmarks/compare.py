@@ -1,5 +1,6 @@
 """Plays a workload against running servers, which take turns."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -20,6 +21,7 @@ class Side(Struct, frozen=True, kw_only=True):
     api_key: str | None = None
     cpu_pids: list[int] = []  # whose CPU time is counted, with their descendants
     freeze_pids: list[int] = []  # paused, with their descendants, while another side plays
+    rest_seconds: float = 0.0  # idle, and not paused, before each of its rounds
 
 
 async def compare(
@@ -44,6 +46,7 @@ async def _play(side: Side, sides: list[Side], script: Script, fields: dict[str,
         async with open_session(side.api_key) as session:
             client = Client(session, side.url, fields)
             await client.wait_for_answer(_WAKE_SECONDS)
+            await asyncio.sleep(side.rest_seconds)
             cpu_before, started = cpu_seconds(side.cpu_pids), time.perf_counter()
             replies = await script.play(client)
             seconds = time.perf_counter() - started

@@ -1,6 +1,7 @@
 """Blocks that are copied straight out of another worker's pool."""
 
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -35,6 +36,17 @@ async def test_a_hand_off_is_copied_if_both_workers_allow_it(tiny_model, source,
         answer = await generate(engine, PROMPT, 8, context=context)
     assert answer.tokens == greedy(tiny_model, PROMPT, 8)
     assert copied() - before == num_copied
+
+
+async def test_an_idle_worker_has_the_host_supply_a_tenth_of_its_pool_past_what_was_used(tiny_model):
+    async with running(load(tiny_model), SETTINGS) as engine:
+        pool, memory = engine.scheduler.pool, engine.runner.shared.mappings[0].handle
+        await generate(engine, PROMPT, 1)
+        while await engine.stepper.touch_ahead(pool.num_used):
+            pass
+        num_resident = Path(memory.memory.link).stat().st_blocks * 512 / memory.page_bytes
+        assert num_resident == pytest.approx(19 + pool.num_pages / 10, abs=2)
+        assert (await generate(engine, PROMPT, 8)).tokens == greedy(tiny_model, PROMPT, 8)
 
 
 async def test_a_block_that_is_given_away_while_it_is_copied_is_recomputed(tiny_model, monkeypatch):

@@ -114,6 +114,8 @@ class Engine:
                     await asyncio.wait_for(self._has_work.wait(), GRACE_SECONDS / 4)
                 self.leases.revoke_oldest()
             else:
+                while not self._has_work.is_set() and await self.stepper.touch_ahead(self.scheduler.pool.num_used):
+                    pass
                 await self._has_work.wait()
 
     def _begin(self, request: Request, sequence: Sequence) -> None:

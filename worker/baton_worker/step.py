@@ -77,6 +77,9 @@ class SharedPool(Protocol):
     def open(self, introduction: bytes) -> PeerPool | None:
         """None if that pool is on another host, or its pages are not like these."""
 
+    def touch_ahead(self, num_used: int) -> bool:
+        """Have the host supply one more page past those that were ever used. False once there are enough of them."""
+
 
 class Runner(Protocol):
     """A loaded and checked model with its KV memory.

@@ -37,6 +37,12 @@ class Stepper:
             self.rate.add(num_tokens, seconds)
         return results
 
+    async def touch_ahead(self, num_used: int) -> bool:
+        """A moment's work for a worker that has no step to run. False if there is none left."""
+        if not (shared := self._runner.shared):
+            return False
+        return await asyncio.wrap_future(self._thread.submit(shared.touch_ahead, num_used))
+
     def _run(self, step: Step, after: Launch | None) -> list[Result]:
         if after:
             step.continue_from(after.result())

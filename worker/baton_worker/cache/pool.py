@@ -18,6 +18,7 @@ class Pool:
         self.trees = [Tree(kind.divisible) for kind in kinds]
         self.num_pages = num_pages
         self.num_active = 0
+        self.num_used = 0  # no page from this one on has ever been given out
         # Taken from the end, so that memory which has been touched is used again before any that has not.
         self._free = list(reversed(range(num_pages)))
         self._cached: OrderedDict[Block, None] = OrderedDict()  # least recently used first
@@ -37,7 +38,9 @@ class Pool:
         while len(self._free) < num_pages:
             self._forget(next(iter(self._cached)))
         self.num_active += num_pages
-        return Block(kind, tuple(self._free.pop() for _ in range(num_pages)))
+        pages = tuple(self._free.pop() for _ in range(num_pages))
+        self.num_used = max(self.num_used, pages[-1] + 1)
+        return Block(kind, pages)
 
     def acquire(self, block: Block) -> Block:
         if block.refs == 0:

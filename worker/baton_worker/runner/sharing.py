@@ -21,6 +21,9 @@ from baton_worker.runner.streams import beside_steps, finish
 log = logging.getLogger(__name__)
 
 _SEAL_BYTES = 4096
+# A host supplies memory on first use, which in a virtual machine adds up to a tenth to a step. An idle worker has it
+# supply this much in advance.
+_SHARE_AHEAD, _MAX_BYTES_AHEAD = 0.1, 2**30
 
 
 class _File(Struct, tag=True):
@@ -122,6 +125,17 @@ class SharedPools:
         memory, file = _File.create(8 * len(mappings[0].pages))
         self.epochs = memoryview(memory).cast("Q")
         self.introduction = msgspec.msgpack.encode(_Introduction(order, file, [each.handle for each in mappings]))
+        self._num_touched = 0
+
+    def touch_ahead(self, num_used: int) -> bool:
+        pages, page = self.mappings[0].pages, max(self._num_touched, num_used)
+        num_ahead = min(len(pages) * _SHARE_AHEAD, _MAX_BYTES_AHEAD / pages.shape[1])
+        if pages.is_cuda or page >= min(len(pages), num_used + num_ahead):
+            return False
+        for mapping in self.mappings:
+            mapping.pages[page, :: mmap.PAGESIZE].max()  # only reads, since the page may be put to use meanwhile
+        self._num_touched = page + 1
+        return True
 
     def open(self, introduction: bytes) -> "_PeerPools | None":
         peer = msgspec.msgpack.decode(introduction, type=_Introduction)

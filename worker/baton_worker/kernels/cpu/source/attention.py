@@ -4,6 +4,7 @@ import math
 
 from baton_worker.kernels.cpu.ops import LANES, MAX_HEAD_SIZE, Attend, Batch, Merge, Write
 from baton_worker.kernels.cpu.source.language import (
+    BUNDLE,
     Pointer,
     as_ints,
     as_operands,
@@ -36,9 +37,10 @@ from baton_worker.kernels.cpu.source.vectors import (
 
 # A row is one head of one query token. A pass takes this many rows, and this many keys between rescalings.
 _PASS_ROWS = 48
-_PASS_KEYS = 256
+_PASS_KEYS = 512
 _SCORE_STRIDE = _PASS_KEYS + LANES
 _UNSEEN = -1e30  # the top score of a row that has seen no key; finite, so that differences of two are numbers
+_NARROW_WEIGHTS = BUNDLE.narrow_operands
 
 _read_batch = reader(Batch)
 _head = scratch(MAX_HEAD_SIZE)
@@ -147,7 +149,9 @@ def _attend_rows(op: Attend, batch: Batch, head: int, first: int, num_rows: int,
 
         for row in range(num_rows):
             seen = (positions[row] - batch.window + 1 - start, min(positions[row] + 1, stop) - start)
-            _weigh(op, scores + row * _SCORE_STRIDE, stop - start, seen, partials + row * stride)
+            _find_top(op, scores + row * _SCORE_STRIDE, stop - start, seen, partials + row * stride)
+        for row in range(num_rows):  # in a loop of its own, so that no row waits for its top
+            _weigh(op, scores + row * _SCORE_STRIDE, stop - start, partials + row * stride)
 
         for key in range(start, stop, op.block_size):
             values = _keys(op, table, head, key) + _to_values(op)
@@ -160,8 +164,8 @@ def _attend_rows(op: Attend, batch: Batch, head: int, first: int, num_rows: int,
 
 
 @inline
-def _weigh(op: Attend, scores: Pointer, num_keys: int, seen: tuple[int, int], partial: Pointer) -> None:
-    """Turn one row's scores into weights, and rescale its partial to match. Only keys in the range `seen` count."""
+def _find_top(op: Attend, scores: Pointer, num_keys: int, seen: tuple[int, int], partial: Pointer) -> None:
+    """Cap one row's scores, hide those outside the range `seen`, and rescale its partial to the top score so far."""
     num_vectors = ceil_div(num_keys, LANES)
     if op.softcap:
         cap = op.softcap / op.scale
@@ -179,14 +183,16 @@ def _weigh(op: Attend, scores: Pointer, num_keys: int, seen: tuple[int, int], pa
     for index in range(num_vectors):
         tops = maximum(tops, load(scores + index * LANES))
     top = largest(tops)
-    rate = spread(op.scale * LOG2_E)
-    if top > old_top:
-        _rescale(partial, op.head_size + LANES, exp2(spread(old_top - top) * rate))
-        partial[op.head_size] = top
+    _rescale(partial, op.head_size + LANES, exp2(spread(old_top - top) * (op.scale * LOG2_E)))
+    partial[op.head_size] = top
 
-    sums = spread(0.0)
-    for index in range(num_vectors):
-        weights = exp2((load(scores + index * LANES) - top) * rate)
+
+@inline
+def _weigh(op: Attend, scores: Pointer, num_keys: int, partial: Pointer) -> None:
+    """Turn one row's scores into weights."""
+    top, rate, sums = partial[op.head_size], spread(op.scale * LOG2_E), spread(0.0)
+    for index in range(ceil_div(num_keys, LANES)):
+        weights = exp2((load(scores + index * LANES) - top) * rate, _NARROW_WEIGHTS)
         store(as_operands(scores) + index * LANES, weights)
         sums += weights
     partial[op.head_size + 1] += total(sums)

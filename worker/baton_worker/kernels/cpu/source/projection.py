@@ -29,9 +29,9 @@ read_rows = reader(Rows)
 
 
 @inline
-def _unit(op: Project, num_threads: int) -> int:
+def _unit(op: Project, num_bands: int, num_threads: int) -> int:
     """Tasks take whole units of strips: a wide tile's if there are plenty, and always a gate with its up."""
-    return 4 if op.num_strips >= 32 * num_threads else 2 if op.ending == GATE else 1
+    return 4 if op.num_strips * num_bands >= 16 * num_threads else 2 if op.ending == GATE else 1
 
 
 @function
@@ -48,7 +48,7 @@ def project(op: Project, task: int, num_tasks: int, num_threads: int) -> None:
     num_bands = ceil_div(num_rows, _BLOCK_ROWS)
     band, column = divmod(task, num_tasks // num_bands)
     first_row, stop_row = share(num_rows, band, num_bands)
-    unit = _unit(op, num_threads)
+    unit = _unit(op, num_bands, num_threads)
     first_unit, stop_unit = share(ceil_div(op.num_strips, unit), column, num_tasks // num_bands)
     stop_strip = min(stop_unit * unit, op.num_strips)
 

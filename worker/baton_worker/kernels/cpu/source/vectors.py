@@ -137,14 +137,19 @@ LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23 + 127
 # The minimax polynomial for 2**x on [-0.5, 0.5] that is 1 at 0. Its relative error is 1e-7.
 _C1, _C2, _C3, _C4, _C5 = 0.693146978, 0.24022242, 0.0555073375, 0.00967151585, 0.0013264736
+# The same of degree 3, with an error of 1e-4: a twentieth of what rounding to bfloat16 adds.
+_R1, _R2, _R3 = 0.693282927, 0.242210959, 0.055008931
 
 
 @inline
-def exp2(power: Vector) -> Vector:
+def exp2(power: Vector, rough: bool = False) -> Vector:
     """For powers up to 127. Tiny results are 0, since denormal numbers are slow to multiply."""
     rounded = power + _ROUNDER
     rest = power - (rounded - _ROUNDER)
-    result = ((((rest * _C5 + _C4) * rest + _C3) * rest + _C2) * rest + _C1) * rest + 1.0
+    if rough:
+        result = ((rest * _R3 + _R2) * rest + _R1) * rest + 1.0
+    else:
+        result = ((((rest * _C5 + _C4) * rest + _C3) * rest + _C2) * rest + _C1) * rest + 1.0
     return if_less(power, -100.0, 0.0, result * _into_exponent(rounded))
 
 
