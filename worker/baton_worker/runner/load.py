@@ -1,8 +1,6 @@
 """From a checkpoint to a checked runner."""
 
-import ctypes
 import logging
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +21,7 @@ from baton_worker.runner.device_memory import Memory, largest_step, memory_of_gp
 from baton_worker.runner.fused import fuse
 from baton_worker.runner.general import GeneralForward
 from baton_worker.runner.graphs import with_graphs
+from baton_worker.runner.heap import settle_heap
 from baton_worker.runner.layout import Layout
 from baton_worker.runner.model_runner import ModelRunner
 from baton_worker.runner.sharing import Mapping, SharedPools
@@ -54,8 +53,7 @@ def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner
         check = StartupCheck(loaded.model, layout, loaded.num_positions)
     runner = equip(loaded, layout, check, settings)
     del loaded, check
-    if platform.libc_ver()[0] == "glibc":  # which would keep much of the memory of weights that packed ones replaced
-        ctypes.CDLL(None).malloc_trim(0)
+    settle_heap()
     return runner
 
 

@@ -77,8 +77,9 @@ class BlockStore:
 
     def write_states(self, blocks: Tensor, offset: int, data: Tensor) -> None:
         for column, piece in self._pieces(offset, data.shape[1]):
-            piece.index_copy_(0, blocks[:, column], data[:, : piece.shape[1]])
-            data = data[:, piece.shape[1] :]
+            part, data = data[:, : piece.shape[1]], data[:, piece.shape[1] :]
+            word = _widest_word(piece, part)  # torch copies an element at a time
+            piece.view(word).index_copy_(0, blocks[:, column], part.view(word))
 
     def _pieces(self, offset: int, num_bytes: int) -> Iterator[tuple[int, Tensor]]:
         """A range of a block's bytes as columns, each with that part of every page of the pool."""
@@ -99,6 +100,12 @@ class BlockStore:
 
     def _one_row(self, pages: Pages) -> Tensor:
         return torch.tensor([pages], device=self.pool.device)
+
+
+def _widest_word(*rows: Tensor) -> torch.dtype:
+    """Of matrices of bytes."""
+    size = math.gcd(8, *(number for each in rows for number in (each.data_ptr(), each.stride(0), each.shape[1])))
+    return {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}[size]
 
 
 def _convert(reorder: Callable[[Tensor], Tensor], source: Tensor, target: Tensor) -> None:
