@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from baton_router import metrics
-from baton_router.apis.body import decode
+from baton_router.apis.body import decode, receive
 from baton_router.apis.exchange import json_response
 from baton_router.apis.routes import error_response
 from baton_router.dispatch import Dispatcher
@@ -88,10 +88,9 @@ class Operations:
 
 
 async def _read(request: web.Request, shape: type[Body], example: str) -> Body:
+    data = await receive(request, request.client_max_size)
     try:
-        return decode(await request.read() or b"{}", shape)
-    except web.RequestPayloadError as error:
-        raise RequestError("The request body does not match its Content-Encoding or its length.") from error
+        return decode(data or b"{}", shape)
     except RequestError as error:
         raise RequestError(f"{error.message} Send {example}.", param=error.param) from error
 

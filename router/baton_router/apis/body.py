@@ -6,6 +6,7 @@ import re
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
+from aiohttp import web
 
 from baton_shared.errors import RequestError
 
@@ -23,6 +24,17 @@ class Unsupported:
     """The type of a field that would change the answer and that Baton cannot honour. It may only be empty or off."""
 
     advice: ClassVar[str] = "Remove it"
+
+
+async def receive(http: web.Request, limit: int) -> bytes:
+    try:
+        if (http.content_length or 0) > limit:
+            raise _too_large(limit)
+        return await http.read()
+    except web.HTTPRequestEntityTooLarge as error:
+        raise _too_large(limit) from error
+    except web.RequestPayloadError as error:
+        raise RequestError("The request body does not match its Content-Encoding or its length.") from error
 
 
 def decode(data: bytes, schema: type[T]) -> T:
@@ -78,6 +90,12 @@ def _nests_too_deep(data: bytes) -> bool:
     for _ in range(MAX_NESTING):
         brackets = brackets.replace(b"[]", b"")  # the innermost level
     return bool(brackets)
+
+
+def _too_large(limit: int) -> RequestError:
+    return RequestError(
+        f"The request body is larger than {limit} bytes. Send less, or raise the router's --max-body-bytes.", status=413
+    )
 
 
 def _too_deep() -> RequestError:

@@ -67,15 +67,7 @@ class Exchange:
         self.error: RequestError | None = None
 
     async def read(self, schema: type[T]) -> T:
-        limit = self.service.settings.max_body_bytes
-        try:
-            if (self.http.content_length or 0) > limit:
-                raise _too_large(limit)
-            data = await self.http.read()
-        except web.HTTPRequestEntityTooLarge as error:
-            raise _too_large(limit) from error
-        except web.RequestPayloadError as error:
-            raise RequestError("The request body does not match its Content-Encoding or its length.") from error
+        data = await body.receive(self.http, self.service.settings.max_body_bytes)
         self.call.num_bytes = len(data)
         return await self.call.compute(body.decode, data, schema)
 
@@ -169,9 +161,3 @@ class Exchange:
     def _name_workers(self, answer: Answer) -> None:
         self.headers["x-baton-context-worker"] = answer.runs[0].context_worker
         self.headers["x-baton-generation-worker"] = answer.runs[0].generation_worker
-
-
-def _too_large(limit: int) -> RequestError:
-    return RequestError(
-        f"The request body is larger than {limit} bytes. Send less, or raise the router's --max-body-bytes.", status=413
-    )
