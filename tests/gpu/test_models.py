@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from baton_worker.kernels.cuda.attention import TritonAttention
 from baton_worker.runner.fused_gpu import GpuFusedForward
@@ -61,7 +62,7 @@ def test_bfloat16_passes_the_start_up_check_and_replays_graphs(gpu, tmp_path, ar
 def test_a_step_that_runs_out_of_memory_leaves_the_runner_working(gpu, tiny_model, monkeypatch):
     runner, token_ids = load(tiny_model, device=str(gpu), max_running=1), random_tokens(30)
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(runner, "_pick", lambda *_: torch.empty(1 << 42, device=gpu))
+        patch.setattr(runner, "_kernels", replace(runner._kernels, pick=lambda *_: torch.empty(1 << 42, device=gpu)))
         runner.run(Step([], [Sequence(Pool(runner), token_ids).draw()]))
     (result,) = runner.run(Step([], [Sequence(Pool(runner), token_ids).draw()]))
     assert [result.token_id] == checkpoints.greedy(tiny_model, token_ids, 1)

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from baton_worker.kernels.cpu import target
 from baton_worker.runner import decoder
 from baton_worker.runner.batch import Batch
 from baton_worker.runner.fused import FusedForward
+from baton_worker.runner.fused_mlp import FusedMlp
 from baton_worker.runner.general import GeneralForward
 from tests import checkpoints, steps
 from tests.worker.kernels.shapes import SHAPES
@@ -52,6 +54,25 @@ def test_common_decoders_are_fused_and_give_transformers_logits(tmp_path, name):
     exact = checkpoints.logits(folder, token_ids)
     for piece in (1, 150):
         assert relative_error(logits_in_pieces(runner, token_ids, piece), exact) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["lfm2", "granitemoehybrid", "qwen3_next", "qwen3_5_text"])
+def test_a_hybrids_gated_mlps_are_fused(tmp_path, architecture):
+    folder, token_ids = checkpoints.build(architecture, tmp_path), steps.random_tokens(100)
+    runner = steps.load(folder, threads=2)
+    assert any(isinstance(module, FusedMlp) for module in runner._forward._model.modules())
+    assert relative_error(logits_in_pieces(runner, token_ids, 70), checkpoints.logits(folder, token_ids)) < 1e-4
+
+
+def test_an_mlp_with_other_code_or_another_activation_is_left_alone():
+    class Clamped(LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=1000)) * self.up_proj(x))
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    assert decoder.read_mlp(LlamaMLP(transformers.LlamaConfig(**sizes)))
+    assert not decoder.read_mlp(Clamped(transformers.LlamaConfig(**sizes)))
+    assert not decoder.read_mlp(LlamaMLP(transformers.LlamaConfig(**sizes, hidden_act="relu")))
 
 
 @pytest.mark.parametrize("wanted", [[], [39], [0, 17, 39], [39, 3, 4, 39], list(range(40))[::-1]])

@@ -10,17 +10,25 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma2", "gemma3")
 # `a` and `b` of an activation `x * sigmoid(a * x + b * x**3)`.
 _ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_pytorch_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+
+# Gated MLPs that other architectures have too: the class, its gate and up, its way out, and its activation if not SiLU.
+_MLPS = {
+    ("llama", "LlamaMLP"): (("gate_proj", "up_proj"), "down_proj", "act_fn"),
+    ("lfm2", "Lfm2MLP"): (("w1", "w3"), "w2", None),
+    ("granitemoehybrid", "GraniteMoeHybridMLP"): (("input_linear",), "output_linear", "activation"),
+}
 
 
 class Norm(Struct, frozen=True):
@@ -50,6 +58,12 @@ class Layer(Struct, frozen=True):
     rotary: str  # its key in the decoder's `rotaries`
     scale: float
     softcap: float | None
+
+
+class Mlp(Struct, frozen=True):
+    into: list[Linear]
+    out: Linear
+    activation: tuple[float, float]
 
 
 class Decoder(Struct, frozen=True):
@@ -83,6 +97,17 @@ def read_decoder(model: PreTrainedModel) -> Decoder | None:
         head=_linears(model, "lm_head")[0],
         softcap=config.final_logit_softcapping if has_softcap else None,
     )
+
+
+def read_mlp(module: nn.Module) -> Mlp | None:
+    """A part of any model as a gated MLP, if it is one."""
+    for (family, name), (into, out, activation) in _MLPS.items():
+        if all(type(getattr(module, linear, None)) is nn.Linear for linear in (*into, out)):
+            function = getattr(module, activation, None) if activation else ACT2FN["silu"]
+            known = [numbers for key, numbers in _ACTIVATIONS.items() if type(function) is type(ACT2FN[key])]
+            if known and _code(type(module).forward) == _code(getattr(_source(family), name).forward):
+                return Mlp(_linears(module, *into), _linears(module, out)[0], known[0])
+    return None
 
 
 def _layer(layer: Any, rotary: str) -> Layer:
@@ -132,8 +157,12 @@ def _is_known_code(model: PreTrainedModel) -> bool:
     return False
 
 
+def _source(family: str) -> ModuleType:
+    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+
+
 def _forward_codes(family: str) -> Iterator[object]:
-    source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    source = _source(family)
     for name, member in vars(source).items():
         if name.endswith(("RMSNorm", "MLP", "Attention", "DecoderLayer", "WordEmbedding", "Model", "ForCausalLM")):
             is_text = name != "Gemma3Model"

@@ -41,7 +41,7 @@ class _Half(Struct, frozen=True):
 
     @classmethod
     def pack(cls, half: Half, *, gated: bool) -> Self:
-        return cls(half.before, _pack(*half.into, gated=gated), _pack(half.out), half.after)
+        return cls(half.before, pack_linears(*half.into, gated=gated), pack_linears(half.out), half.after)
 
 
 class _Layer(Struct, frozen=True):
@@ -58,7 +58,9 @@ class _Layer(Struct, frozen=True):
         return cls(*halves, (layer.query_norm, layer.key_norm), layer.rotary, layer.scale, layer.softcap)
 
 
-def _pack(*linears: Linear, gated: bool = False) -> Matrix:
+def pack_linears(*linears: Linear, gated: bool = False) -> Matrix:
+    """Side by side. If they are a gate and its up, their strips alternate."""
+
     def join(parts: list[Tensor]) -> Tensor:
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         return joined.unflatten(0, (2, -1, LANES)).transpose(0, 1).flatten(0, 2) if gated else joined
@@ -83,7 +85,7 @@ class _Model(Struct, frozen=True):
 
     @classmethod
     def pack(cls, decoder: Decoder) -> Self:
-        head = _pack(decoder.head)
+        head = pack_linears(decoder.head)
         return cls(
             bundle=bundle_for(decoder.embedding.dtype),
             embedding=head if decoder.embedding is decoder.head.weight else Matrix.pack(decoder.embedding, None),
@@ -164,7 +166,7 @@ class _Stage:
         for name, rotary in self._model.rotaries.items():
             torch.cat(rotary(self._hidden, batch.positions[None]), -1, out=self._angles[name][:, :num_tokens])
         logits = self._model.head.new_result(len(rows))
-        self._program.point_last_op(target=logits)
+        self._program.point(-1, target=logits)
         if len(rows) == num_tokens:
             self._program.run()
             return logits

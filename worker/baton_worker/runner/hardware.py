@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from msgspec import Struct
@@ -15,6 +16,7 @@ from baton_worker.kernels.cpu import sampling as cpu_sampling
 from baton_worker.kernels.cpu.linear import PackedLinear
 from baton_worker.kernels.cpu.program import DTYPES
 from baton_worker.kernels.cpu.target import has_bfloat16
+from baton_worker.kernels.cpu.threads import keeping_apart
 from baton_worker.kernels.paged import PagedAttention
 from baton_worker.kernels.reference import sampling
 from baton_worker.kernels.reference.attention import ReferenceAttention
@@ -26,6 +28,7 @@ class Kernels(Struct, frozen=True):
     attention: type[PagedAttention]
     pick: Callable[[Tensor, sampling.Picks], list[int]]
     linear: Callable[[Tensor, Tensor | None], nn.Module] | None = None  # from a weight and a bias; None keeps torch's
+    around_step: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def choose_device(name: str) -> torch.device:
@@ -91,4 +94,4 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterabl
     if not fits:
         log.warning("The tuned attention kernel cannot read this dtype or head size, so attention will be slow")
     attention = cpu_attention.CpuAttention if fits else ReferenceAttention
-    return Kernels(attention, cpu_sampling.pick, PackedLinear if dtype in DTYPES else None)
+    return Kernels(attention, cpu_sampling.pick, PackedLinear if dtype in DTYPES else None, keeping_apart)

@@ -19,6 +19,7 @@ from baton_worker.runner.check import StartupCheck
 from baton_worker.runner.config import UnservableError, describe, servable_config, stable_positions
 from baton_worker.runner.device_memory import Memory, largest_step, memory_of_gpu, memory_of_host
 from baton_worker.runner.fused import fuse
+from baton_worker.runner.fused_mlp import fuse_mlps
 from baton_worker.runner.general import GeneralForward
 from baton_worker.runner.graphs import with_graphs
 from baton_worker.runner.heap import settle_heap
@@ -123,7 +124,10 @@ def _choose_forward(
             return fused
         except UnservableError:
             log.warning("The fused path does not reproduce this model, so it runs on the slower general path")
-    general = GeneralForward(loaded.model, layout, None if is_sharded else kernels.linear)
+    linear = None if is_sharded else kernels.linear
+    if linear:
+        fuse_mlps(loaded.model)
+    general = GeneralForward(loaded.model, layout, linear)
     verify(general)
     return general
 

@@ -41,15 +41,16 @@ class ModelRunner:
         self.read_block = store.read_block
         self.write_block = store.write_block
         self._forward = forward
-        self._pick = kernels.pick
+        self._kernels = kernels
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Result]:
         results = [Result() for _ in step.spans]
         try:
-            self.store.copy_pages(step.copies)
-            for pieces in _passes(step.spans):
-                self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
+            with self._kernels.around_step():
+                self.store.copy_pages(step.copies)
+                for pieces in _passes(step.spans):
+                    self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
         finally:  # its pages are about to be read or reused, on other streams and by other processes
             finish(self.store.pool.device)
         return results
@@ -66,7 +67,8 @@ class ModelRunner:
         logits = self._forward(Batch.pack(spans, drawn_rows + scored_rows, self.store))
 
         if drawn_rows:
-            drawn = iter(sample(logits[: len(drawn_rows)], [span.draw for span in spans if span.draw], self._pick))
+            draws = [span.draw for span in spans if span.draw]
+            drawn = iter(sample(logits[: len(drawn_rows)], draws, self._kernels.pick))
             for span, result in zip(spans, results, strict=True):
                 if span.draw:
                     result.token_id, result.logprobs = next(drawn)

@@ -42,7 +42,7 @@ def _strip_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
         source = (nn.functional.pad(source, (0, 1)) if depth % 2 else source).to(operands).contiguous()
         result = matrix.new_result(num_rows)
         rows.set(ops.Rows(num_rows))
-        program.point_last_op(source=source, target=result)
+        program.point(0, source=source, target=result)
         program.run()
         return result.contiguous()
 

@@ -51,15 +51,16 @@ class Program:
         self._steps = steps  # keeps alive what the words point to
         memory = torch.zeros(1 + len(steps), ops.ROW_WORDS, dtype=torch.int64)  # torch aligns to cache lines
         self._address, self._words = memory.data_ptr(), memory.numpy()
-        self._counters = self._words[1:, : ops.DONE + 1]
-        for row, step in zip(self._words[1:], steps, strict=True):
+        self._rows = self._words[1:]
+        self._counters = self._rows[:, : ops.DONE + 1]
+        for row, step in zip(self._rows, steps, strict=True):
             row[ops.KIND] = ops.KINDS.index(type(step))
             _LAYOUTS[type(step)].pack_into(row[ops.FIELDS :].data, 0, *map(_word, step))
 
-    def point_last_op(self, **tensors: Tensor) -> None:
-        """Change pointers, at a fraction of the cost of a new program. The caller keeps the tensors alive."""
+    def point(self, op: int, **tensors: Tensor) -> None:
+        """Change an op's pointers, at a fraction of the cost of a new program. The caller keeps the tensors alive."""
         for name, tensor in tensors.items():
-            self._words[-1, ops.FIELDS + self._steps[-1]._fields.index(name)] = tensor.data_ptr()
+            self._rows[op, ops.FIELDS + self._steps[op]._fields.index(name)] = tensor.data_ptr()
 
     def run(self, first: int = 0, stop: int | None = None) -> None:
         num_threads = torch.get_num_threads()
