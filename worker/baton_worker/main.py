@@ -31,7 +31,7 @@ _DRAIN_POLL_SECONDS = 0.05
 
 def serve(settings: WorkerSettings, keyring: Keyring) -> None:
     # OpenMP reads this as torch loads. By default it spins for milliseconds, even on the core of the thread it awaits.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     uvloop.run(Worker(settings, keyring).serve())
     os._exit(0)  # the step thread may be loading or hung, and Python would wait for it
 

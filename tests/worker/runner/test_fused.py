@@ -108,7 +108,7 @@ def test_lookalikes_are_not_taken_for_the_common_decoder(architecture, changes):
 
 
 def test_a_fused_path_that_fails_the_check_gives_way(tiny_model, monkeypatch, caplog):
-    monkeypatch.setitem(decoder._ACTIVATIONS, "silu", (2.0, 0.0))
+    monkeypatch.setattr(decoder, "_norm", lambda module: decoder.Norm(2 * module.weight, module.variance_epsilon))
     with caplog.at_level(logging.WARNING):
         runner, token_ids = steps.load(tiny_model), steps.random_tokens(30)
     assert isinstance(runner._forward, GeneralForward)
