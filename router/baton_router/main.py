@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 _MEETING_SECONDS = 1.0
 # While a thread renders a large prompt, the event loop waits this long for the GIL after each system call.
 _SWITCH_SECONDS = 0.0005
+# Between two collections. With Python's default, most would look at requests that are about to end anyway.
+_YOUNG_OBJECTS = 10_000
 
 
 def serve(settings: RouterSettings, keyring: Keyring) -> None:
@@ -86,5 +88,6 @@ async def _serve(
                 await runner.server.shutdown(settings.drain_seconds)
 
             gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             log.info("The router listens at %s", network.base_url(settings, settings.host, runner))
             await network.run_until_stopped(tasks, drain, settings.drain_seconds)

@@ -107,6 +107,16 @@ def test_a_job_leaves_a_worker_that_failed_on_it_if_there_is_another():
     assert chosen == [workers[0], workers[1], workers[0]]
 
 
+def test_the_next_turn_finds_an_answer_before_its_worker_reports_it():
+    view = View()
+    view.regroup(workers := [member(0), member(1)])
+    itinerary = Itinerary(view, bytes(32), array("I", range(100)), 0, may_skip_context=False)
+    itinerary.route()
+    itinerary.expect_answer(workers[1], list(range(100, 330)))
+    placed = Itinerary(view, bytes(32), array("I", range(340)), 0, may_skip_context=False).route().generation
+    assert (placed.worker, placed.num_to_compute) == (workers[1], 20)
+
+
 def test_a_worker_that_refused_a_prompt_is_no_source_for_it():
     view = View()
     view.regroup([member(0), member(1)])

@@ -90,6 +90,7 @@ def test_a_faint_leak_between_packed_sequences_is_found(llama, dtype, monkeypatc
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", leaky)
     monkeypatch.setattr(loading, "fuse", lambda *_: None)
+    monkeypatch.setattr(loading, "fuse_mlps", lambda *_: None)
     assert "leak" in refusal(llama, dtype=dtype)
 
 
