@@ -16,6 +16,7 @@ from baton_deploy.own_router import client_of, listen
 from baton_deploy.router_client import RouterClient, RouterError
 from baton_deploy.supervisor import Child, Program, stop, stop_signals, supervise
 from baton_router.settings import LISTENER_VARIABLE, METRICS_VARIABLE, RouterSettings
+from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
 
 _POLL_SECONDS = 0.05
@@ -23,6 +24,8 @@ _POLL_SECONDS = 0.05
 
 async def run(settings: RouterSettings) -> None:
     """Return at once on SIGINT. On SIGTERM, drain first, unless SIGINT follows."""
+    # A process that is restarted must get the same files, whatever the hub has by then.
+    settings = replace(settings, revision=Checkpoint.open(settings.model, settings.revision).commit)
     stop_requests = stop_signals()
     # The socket outlives each process, so connections that a dead one had not yet taken go to the others.
     with listen(settings) as listener:

@@ -41,9 +41,8 @@ def run(values: Mapping[str, Any]) -> None:
     port = claim_port(make_settings(RouterSettings, values))
     settings = make_settings(WorkerSettings, values)
     checkpoint = _download(settings)
-    # A snapshot's folder is named for its commit. Given that, the members agree on it and need not ask the hub again.
-    revision = checkpoint.folder.name if checkpoint.hub_name else None
-    asyncio.run(_run_fleet({**values, "port": port, "revision": revision}, _gpus(settings, checkpoint), launched))
+    settled = {**values, "port": port, "revision": checkpoint.commit}
+    asyncio.run(_run_fleet(settled, _gpus(settings, checkpoint), launched))
 
 
 def _download(settings: WorkerSettings) -> Checkpoint:

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import sys
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import uvloop
 from aiohttp import web
@@ -46,7 +46,7 @@ def serve(settings: RouterSettings, keyring: Keyring) -> None:
 async def _serve(
     settings: RouterSettings, keyring: Keyring, tenants: Tenants, checkpoint: Checkpoint, renderer: Renderer
 ) -> None:
-    async with table.connect(settings.redis) as redis, network.dialler(settings) as session:
+    async with table.connect(settings.redis) as redis, network.dialler(settings) as session, AsyncExitStack() as exits:
         model = table.Model.of(checkpoint, renderer)
         roster = Roster(session, keyring)
         dispatcher = Dispatcher(settings, roster, keyring, model)
@@ -68,6 +68,7 @@ async def _serve(
         if settings.api_keys_file:
             duties.append(tenants.keep_reloading())
         tasks = [asyncio.create_task(duty) for duty in duties]
+        exits.push_async_callback(network.cancel, tasks)
         listener = None
         if descriptor := os.environ.get(LISTENER_VARIABLE):
             listener = socket.socket(fileno=int(descriptor))

@@ -40,8 +40,12 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
     def download_weights(self) -> None:
         if self.hub_name:
-            # A snapshot's folder is named for its commit, so the weights are those of the files already read.
-            _download(self.hub_name, self.folder.name, ("model*.safetensors",))
+            _download(self.hub_name, self.commit, ("model*.safetensors",))
+
+    @property
+    def commit(self) -> str | None:
+        """The revision that gives these very files again, without asking the hub. It names a snapshot's folder."""
+        return self.folder.name if self.hub_name else None
 
     @property
     def text_config(self) -> dict[str, Any]:

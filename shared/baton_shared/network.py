@@ -6,8 +6,9 @@ import resource
 import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -97,9 +98,13 @@ async def run_until_stopped(
 
     tasks = [asyncio.ensure_future(duty) for duty in (*duties, drain_when_told(), interrupted.wait())]
     done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    while pending:  # Python 3.11's `wait_for`, which redis uses, can swallow a cancellation
-        for task in pending:
-            task.cancel()
-        _, pending = await asyncio.wait(pending, timeout=1)
+    await cancel(pending)
     for task in done:
         task.result()
+
+
+async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
+    while tasks:  # Python 3.11's `wait_for`, which redis uses, can swallow a cancellation
+        for task in tasks:
+            task.cancel()
+        _, tasks = await asyncio.wait(tasks, timeout=1)

@@ -32,6 +32,8 @@ def keeping_apart() -> Iterator[None]:
         return
     cores = frozenset(os.sched_getaffinity(0))
     os.sched_setaffinity(0, _divide(cores, num_threads, threading.get_native_id()))
+    if num_threads > 2:  # OpenMP replaces threads whenever an op takes only some, so the caller is just moved there
+        os.sched_setaffinity(0, cores)
     try:
         yield
     finally:
