@@ -108,9 +108,9 @@ class Client:
             await asyncio.sleep(0.05)
 
 
-def open_session(api_key: str | None) -> aiohttp.ClientSession:
+def open_session(api_key: str | None, *, reconnect: bool = False) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, force_close=reconnect),
         timeout=aiohttp.ClientTimeout(sock_read=600),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
     )

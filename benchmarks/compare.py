@@ -21,6 +21,7 @@ class Side(Struct, frozen=True, kw_only=True):
     api_key: str | None = None
     cpu_pids: list[int] = []  # whose CPU time is counted, with their descendants
     freeze_pids: list[int] = []  # paused, with their descendants, while another side plays
+    reconnect: bool = False  # for each request
     rest_seconds: float = 0.0  # idle, and not paused, before each of its rounds
 
 
@@ -43,7 +44,7 @@ async def compare(
 
 async def _play(side: Side, sides: list[Side], script: Script, fields: dict[str, Any]) -> Figures:
     with frozen(pid for other in sides if other is not side for pid in other.freeze_pids):
-        async with open_session(side.api_key) as session:
+        async with open_session(side.api_key, reconnect=side.reconnect) as session:
             client = Client(session, side.url, fields)
             await client.wait_for_answer(_WAKE_SECONDS)
             await asyncio.sleep(side.rest_seconds)
