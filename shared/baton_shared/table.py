@@ -29,11 +29,12 @@ from baton_shared.signing import Keyring, SignatureError
 
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 10
+CHANGES_PER_READ = 500
 
 _PREFIX = b"baton:1:"
 _WORKERS = _PREFIX + b"workers"
 _CHANGES = _PREFIX + b"changes"
-_KEPT_CHANGES = 2000  # a router that falls further behind sees a gap in the versions, and takes a snapshot
+_KEPT_CHANGES = 10_000  # a router that falls further behind sees a gap in the versions, and takes a snapshot
 _HINTS_PER_COMMAND = 10_000
 
 
@@ -173,9 +174,10 @@ class TableReader:
         return int(version or 0), set(hints)
 
     async def changes(self, wait_seconds: float) -> list[Change]:
-        """The changes since the last call, as soon as there are any."""
+        """The first of the changes since the last call, as soon as there are any."""
         changes = []
-        for _, entries in await self._redis.xread({_CHANGES: self._cursor}, count=500, block=int(wait_seconds * 1000)):
+        streams = await self._redis.xread({_CHANGES: self._cursor}, CHANGES_PER_READ, block=int(wait_seconds * 1000))
+        for _, entries in streams:
             self._cursor = entries[-1][0]
             changes += [msgspec.msgpack.decode(fields.get(b"change", b""), type=Change) for _, fields in entries]
         return changes

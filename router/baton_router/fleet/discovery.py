@@ -9,7 +9,7 @@ from redis.exceptions import RedisError
 from baton_router.fleet.roster import Roster
 from baton_shared.messages import differences
 from baton_shared.signing import SignatureError
-from baton_shared.table import HEARTBEAT_SECONDS, Change, Model, TableReader, split_hints
+from baton_shared.table import CHANGES_PER_READ, HEARTBEAT_SECONDS, Change, Model, TableReader, split_hints
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +48,11 @@ class Discovery:
             await self._take_census()
             next_census = time.monotonic() + HEARTBEAT_SECONDS
             while time.monotonic() < next_census:
-                for change in await self._table.changes(HEARTBEAT_SECONDS):
+                changes = await self._table.changes(HEARTBEAT_SECONDS)
+                for change in changes:
                     await self._apply(change)
-                await asyncio.sleep(_BATCH_SECONDS)
+                if len(changes) < CHANGES_PER_READ:  # or a large fleet's changes would come faster than they are read
+                    await asyncio.sleep(_BATCH_SECONDS)
 
     async def _take_census(self) -> None:
         boot_ids = await self._table.boot_ids()
