@@ -21,7 +21,7 @@ from baton_worker.runner.streams import beside_steps, finish
 log = logging.getLogger(__name__)
 
 _SEAL_BYTES = 4096
-# A host supplies memory on first use, which in a virtual machine adds up to a tenth to a step. An idle worker has it
+# A host supplies memory on first use, which in a virtual machine slows a step by several percent. An idle worker has it
 # supply this much in advance.
 _SHARE_AHEAD, _MAX_BYTES_AHEAD = 0.1, 2**30
 
