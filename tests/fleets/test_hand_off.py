@@ -176,7 +176,7 @@ async def test_a_lease_is_revoked_when_nothing_else_makes_room(fleet):
 
 @pytest.mark.parametrize("field", ["dtype", "block_size", "weights", "template"])
 def test_unlike_workers_exchange_no_blocks_and_the_log_names_the_field(fleet, tiny_model, tmp_path, field):
-    (tmp_path / "other.jinja").write_text(checkpoints.CHATML + " ")
+    (tmp_path / "other.jinja").write_text(checkpoints.CHATML + "{# another #}")
     change = {
         "dtype": lambda: {"dtype": "bfloat16"},
         "block_size": lambda: {"block_size": 32},

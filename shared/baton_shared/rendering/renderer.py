@@ -129,7 +129,7 @@ def _read_template(path: str) -> str:
         raise StartupError(f"--chat-template must name a Jinja file in UTF-8: {error}") from error
     if not source.strip():
         raise StartupError(f"--chat-template names an empty file, {path}. Give a Jinja template.")
-    return source
+    return source.rstrip() if source.rstrip().endswith("%}") else source  # blank lines there are the editor's
 
 
 def _clean(source: str) -> str:

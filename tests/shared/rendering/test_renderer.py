@@ -73,6 +73,11 @@ def test_a_template_file_replaces_the_models_whatever_its_line_ends(tmp_path):
     assert clean.fingerprint == windows.fingerprint != Renderer.load(checkpoint).fingerprint
 
 
+def test_blank_lines_after_a_template_files_last_statement_are_not_printed(tmp_path):
+    (file := tmp_path / "padded").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}\n \n\n")
+    assert Renderer.load(model_folder(tmp_path / "model", "own"), str(file)).render_text(HELLO) == "Hi\n"
+
+
 @pytest.mark.parametrize("content", [None, b"", b"\xff", b"{% if %}", b"{% unknown %}", b"{{ 1 | unknown }}"])
 def test_a_bad_template_file_stops_start_up(tmp_path, content):
     if content is not None:
