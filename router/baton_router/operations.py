@@ -88,7 +88,7 @@ class Operations:
 
 
 async def _read(request: web.Request, shape: type[Body], example: str) -> Body:
-    data = await receive(request, request.client_max_size)
+    data = await receive(request)
     try:
         return decode(data or b"{}", shape)
     except RequestError as error:

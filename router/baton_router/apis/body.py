@@ -26,7 +26,8 @@ class Unsupported:
     advice: ClassVar[str] = "Remove it"
 
 
-async def receive(http: web.Request, limit: int) -> bytes:
+async def receive(http: web.Request) -> bytes:
+    limit = http.client_max_size
     try:
         if (http.content_length or 0) > limit:
             raise _too_large(limit)

@@ -67,7 +67,7 @@ class Exchange:
         self.error: RequestError | None = None
 
     async def read(self, schema: type[T]) -> T:
-        data = await body.receive(self.http, self.service.settings.max_body_bytes)
+        data = await body.receive(self.http)
         self.call.num_bytes = len(data)
         return await self.call.compute(body.decode, data, schema)
 

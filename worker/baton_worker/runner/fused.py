@@ -27,10 +27,14 @@ from baton_worker.runner.store import BlockStore
 
 def fuse(model: PreTrainedModel, attention: type[PagedAttention]) -> "FusedForward | None":
     """The fused path, if the model is a common decoder that the kernels suit."""
-    if attention is not CpuAttention or prefers_onednn(model.dtype) or not (decoder := read_decoder(model)):
+    if attention is not CpuAttention or not (decoder := read_decoder(model)):
         return None
-    has_whole_vectors = all(size % LANES == 0 for size in decoder.layers[0].mlp.out.weight.shape)
-    return FusedForward(decoder) if has_whole_vectors else None
+    return FusedForward(decoder) if suits_kernels(decoder.layers[0].mlp.out) else None
+
+
+def suits_kernels(mlp_out: Linear) -> bool:
+    """Whether an MLP's widths are whole vectors, and oneDNN would not multiply it faster."""
+    return all(size % LANES == 0 for size in mlp_out.weight.shape) and not prefers_onednn(mlp_out.weight.dtype)
 
 
 class _Half(Struct, frozen=True):

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from baton_worker.kernels.cpu import ops
-from baton_worker.kernels.cpu.linear import prefers_onednn
 from baton_worker.kernels.cpu.program import Cell, Program, bundle_for, operand_dtype
 from baton_worker.runner.decoder import Mlp, read_mlp
-from baton_worker.runner.fused import pack_linears
+from baton_worker.runner.fused import pack_linears, suits_kernels
 
 
 def fuse_mlps(parent: nn.Module) -> None:
@@ -15,7 +14,7 @@ def fuse_mlps(parent: nn.Module) -> None:
         mlp = read_mlp(child)
         if mlp is None:
             fuse_mlps(child)
-        elif not (prefers_onednn(mlp.out.weight.dtype) or any(size % ops.LANES for size in mlp.out.weight.shape)):
+        elif suits_kernels(mlp.out):
             setattr(parent, name, FusedMlp(mlp))
 
 
