@@ -20,10 +20,10 @@ from baton_shared.sampling import Sampling
 from baton_shared.signing import Keyring
 from baton_worker.cache.kinds import Attention
 from baton_worker.cache.pool import Pool
-from baton_worker.scheduler import Scheduler
-from baton_worker.sequence import Sequence
+from baton_worker.engine.scheduler import Scheduler
+from baton_worker.engine.sequence import Sequence
+from baton_worker.engine.step import Result
 from baton_worker.settings import WorkerSettings
-from baton_worker.step import Result
 
 BLOCK = 64
 ROOT = bytes(32)

@@ -10,8 +10,8 @@ import msgspec
 
 from baton_shared.messages import Failed, Reuse, Source, Start
 from baton_shared.sampling import Sampling
-from baton_worker.engine import Engine
-from baton_worker.outbox import Outbox
+from baton_worker.engine.loop import Engine
+from baton_worker.relay.outbox import Outbox
 
 _NUMBERS = count()
 _ENGINES = {}

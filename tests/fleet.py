@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton_deploy import cli
 from baton_deploy.private_redis import find_server
-from baton_worker.simulator import Simulator
+from baton_worker.runner.simulator import Simulator
 
 SECRET = "a secret for tests only"
 PATIENCE_SECONDS = 120
@@ -32,7 +32,7 @@ _FORKS.set_forkserver_preload(
         __name__,
         "baton_router.main",
         "baton_worker.main",
-        "baton_worker.runner.load",
+        "baton_worker.runner.loading.load",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
     ]

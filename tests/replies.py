@@ -11,7 +11,7 @@ from baton_router.parsing.events import Reasoning, Text, ToolCall
 from baton_router.parsing.plan import ReplyPlan
 from baton_router.parsing.wishes import Wishes
 from baton_shared.rendering.chat import Chat, Controls
-from baton_worker.grammar import Grammars
+from baton_worker.engine.grammar import Grammars
 from tests.templates import EOS, real_template, small_tokenizer
 
 QUESTION = {"role": "user", "content": "Go."}

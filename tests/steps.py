@@ -7,9 +7,9 @@ import torch
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.sampling import Sampling
-from baton_worker.runner.load import load_runner
+from baton_worker.engine.step import Draw, Span, Step
+from baton_worker.runner.loading.load import load_runner
 from baton_worker.settings import WorkerSettings
-from baton_worker.step import Draw, Span, Step
 from tests import checkpoints
 
 BLOCK_SIZE = 16

@@ -18,7 +18,7 @@ from msgspec import Struct, structs
 from tokenizers import Tokenizer
 
 from baton_shared.errors import StartupError
-from baton_worker.runner.hardware import choose_device
+from baton_worker.runner.device.hardware import choose_device
 from benchmarks.accelerator import limits
 from benchmarks.accelerator.baseline import baseline
 from benchmarks.accelerator.subject import LLAMA_8B, TINY, Subject

@@ -14,7 +14,7 @@ from baton_router.placement import Group
 from baton_shared.block_keys import Chain
 from baton_shared.messages import Role, Start
 from baton_shared.sampling import Sampling
-from baton_worker.sequence import Sequence
+from baton_worker.engine.sequence import Sequence
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.trace import Arrival
 from benchmarks.simulation.worker import OUTPUT_TOKEN, SETTINGS, VirtualWorker

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from baton_router.fleet.affinity import Affinity
 from baton_router.fleet.view import Member
 from baton_shared.messages import CacheFormat, Role, Serving, Start, Status
+from baton_worker.cache.block_table import Holding
 from baton_worker.cache.capacity import pages_for_tokens
-from baton_worker.cache.holding import Holding
 from baton_worker.cache.kinds import Attention
 from baton_worker.cache.pool import Pool
 from baton_worker.cache.prefixes import longest_prefix
-from baton_worker.leases import GRACE_SECONDS
-from baton_worker.pace import Rate
-from baton_worker.scheduler import Plan, Scheduler
-from baton_worker.sequence import Sequence
+from baton_worker.engine.scheduler import Plan, Scheduler
+from baton_worker.engine.sequence import Sequence
+from baton_worker.engine.step import Result, Step
+from baton_worker.engine.watchdog import Rate
 from baton_worker.settings import WorkerSettings
-from baton_worker.step import Result, Step
+from baton_worker.transfer.leases import GRACE_SECONDS
 from benchmarks.simulation.clock import Clock
 
 FLOPS = 550e12

@@ -54,7 +54,7 @@ def _download(settings: WorkerSettings) -> Checkpoint:
         and not (settings.simulate or settings.random_weights)
         and not _has_weights(checkpoint.folder)
     ):
-        from baton_worker.runner.config import servable_config
+        from baton_worker.runner.loading.config import servable_config
 
         servable_config(checkpoint)  # refuses what it can before the download
         logger.info("Downloading the weights of %s.", settings.model)
@@ -65,7 +65,7 @@ def _download(settings: WorkerSettings) -> Checkpoint:
 def _gpus(settings: WorkerSettings, checkpoint: Checkpoint) -> Gpus | None:
     if settings.simulate or not is_gpu(settings.device):
         return None
-    from baton_worker.runner import survey  # imports torch
+    from baton_worker.runner.device import survey  # imports torch
 
     return Gpus(survey.gpu_bytes(), survey.weight_bytes(checkpoint, settings.dtype))
 

@@ -10,7 +10,7 @@ from baton_worker.kernels.cuda.attention import TritonAttention
 from baton_worker.kernels.paged import Spans
 from baton_worker.kernels.reference import sampling as reference
 from baton_worker.kernels.reference.attention import ReferenceAttention
-from baton_worker.runner import kernel_check
+from baton_worker.runner.loading import kernel_check
 
 slow = pytest.mark.slow
 

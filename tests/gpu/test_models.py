@@ -5,11 +5,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from baton_worker.engine.step import Step
 from baton_worker.kernels.cuda.attention import TritonAttention
-from baton_worker.runner.fused_gpu import GpuFusedForward
-from baton_worker.runner.general import GeneralForward
-from baton_worker.runner.graphs import GraphedForward
-from baton_worker.step import Step
+from baton_worker.runner.forward.cuda_graphs import GraphedForward
+from baton_worker.runner.forward.fused_gpu import GpuFusedForward
+from baton_worker.runner.forward.general import GeneralForward
 from tests import checkpoints
 from tests.steps import Pool, Sequence, expected_scores, load, random_tokens
 

@@ -13,15 +13,15 @@ from baton_shared import network, table
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.signing import Keyring, Receiver
-from baton_worker.engine import Engine
-from baton_worker.grammar import Grammars
-from baton_worker.intake import Intake
-from baton_worker.publisher import Publisher, own_address
-from baton_worker.server import Server
+from baton_worker.engine.grammar import Grammars
+from baton_worker.engine.loop import Engine
+from baton_worker.engine.step import Runner
+from baton_worker.relay.admission import Intake
+from baton_worker.relay.publisher import Publisher, own_address
+from baton_worker.relay.server import Server
+from baton_worker.runner.simulator import Simulator
 from baton_worker.settings import WorkerSettings
-from baton_worker.simulator import Simulator
-from baton_worker.step import Runner
-from baton_worker.transfer import Peers
+from baton_worker.transfer.tcp import Peers
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +76,8 @@ class Worker:
     def _load(self) -> Runner:
         if self._settings.simulate:
             return Simulator(self._settings, self._checkpoint, self._renderer)
-        from baton_worker.runner.load import load_runner  # imports torch
-        from baton_worker.runner.parallel import load_parallel
+        from baton_worker.runner.loading.load import load_runner  # imports torch
+        from baton_worker.runner.parallel.ranks import load_parallel
 
         load = load_parallel if self._settings.tensor_parallel > 1 else load_runner
         return load(self._settings, self._checkpoint)

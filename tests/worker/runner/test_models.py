@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from transformers.masking_utils import create_causal_mask
 from transformers.models.gemma2 import modeling_gemma2
 
+from baton_worker.engine.step import Step
 from baton_worker.kernels.reference.attention import ReferenceAttention
 from baton_worker.kernels.reference.sampling import pick
-from baton_worker.runner import hardware
+from baton_worker.runner.device import hardware
 from baton_worker.runner.model_runner import SCORED_ROWS
-from baton_worker.step import Step
 from tests import checkpoints
 from tests.checkpoints import DENSE, EXPERTS, WINDOW
 from tests.steps import BLOCK_SIZE, Pool, Sequence, expected_scores, load, random_tokens, score_together

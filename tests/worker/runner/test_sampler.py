@@ -6,9 +6,9 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from baton_shared.sampling import Sampling
+from baton_worker.engine.step import Draw
 from baton_worker.runner import sampler
-from baton_worker.runner.hardware import choose_kernels
-from baton_worker.step import Draw
+from baton_worker.runner.device.hardware import choose_kernels
 
 VOCAB_SIZE = 70
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from sortedcontainers import SortedDict
 
 from baton_shared.block_keys import KEY_BYTES, TOKEN_BYTES
-from baton_worker.step import Pages
+from baton_worker.engine.step import Pages
 
 
 class Block(Struct, eq=False, gc=False):

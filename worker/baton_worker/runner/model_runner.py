@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from msgspec import structs
 
-from baton_worker.runner.batch import Batch, Forward
-from baton_worker.runner.hardware import Kernels
+from baton_worker.engine.step import Result, SharedPool, Span, Step
+from baton_worker.runner.device.hardware import Kernels
+from baton_worker.runner.device.streams import finish
+from baton_worker.runner.forward.batch import Batch, Forward
+from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.sampler import sample, score
-from baton_worker.runner.store import BlockStore
-from baton_worker.runner.streams import finish
-from baton_worker.step import Result, SharedPool, Span, Step
 
 SCORED_ROWS = 128  # in one forward pass, so that scoring a prompt holds no more logits than a full batch of draws
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_shared.sampling import Logprobs
+from baton_worker.engine.step import Draw
 from baton_worker.kernels.reference.sampling import Picks, noise_key
-from baton_worker.step import Draw
 
 # Three levels, all finite, so that every row has a token to give. No penalty outweighs `min_tokens`, and a grammar that
 # allows only a stop token outweighs both.

@@ -1,0 +1,145 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from baton_worker.kernels.cpu import target
+from baton_worker.runner.forward import decoder
+from baton_worker.runner.forward.batch import Batch
+from baton_worker.runner.forward.fused_cpu import FusedForward
+from baton_worker.runner.forward.fused_mlp import FusedMlp
+from baton_worker.runner.forward.general import GeneralForward
+from tests import checkpoints, steps
+from tests.worker.kernels.shapes import SHAPES
+
+PARTIAL_ROTARY = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}}
+COMMON_DECODERS = {
+    "llama": ("llama", {}),
+    "tied, biased, deep": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "hidden_size": 784, "head_dim": 64},
+    ),
+    "odd sizes": ("llama", {"vocab_size": 333, "intermediate_size": 1136, "head_dim": 48, "num_key_value_heads": 1}),
+    "one layer": ("llama", {"num_hidden_layers": 1}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {}),
+    "phi3": ("phi3", {"head_dim": 64} | PARTIAL_ROTARY),
+    "gemma2": ("gemma2", {}),
+    "gemma3": ("gemma3_text", {}),
+}
+
+
+def logits_in_pieces(runner, token_ids, piece):
+    sequence = steps.Sequence(steps.Pool(runner), token_ids)
+    pieces = []
+    while count := min(piece, len(token_ids) - sequence.num_computed):
+        pieces.append(runner._forward(Batch.pack([sequence.advance(count)], range(count), runner.store)))
+    return torch.cat(pieces).float()
+
+
+def relative_error(logits, exact):
+    return float(((logits - exact).std(dim=-1) / exact.std(dim=-1)).mean())
+
+
+@pytest.mark.parametrize("name", COMMON_DECODERS)
+def test_common_decoders_are_fused_and_give_transformers_logits(tmp_path, name):
+    architecture, changes = COMMON_DECODERS[name]
+    folder = checkpoints.build(architecture, tmp_path, **changes)
+    runner, token_ids = steps.load(folder, threads=2), steps.random_tokens(200)
+    assert isinstance(runner._forward, FusedForward)
+    exact = checkpoints.logits(folder, token_ids)
+    for piece in (1, 150):
+        assert relative_error(logits_in_pieces(runner, token_ids, piece), exact) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["lfm2", "granitemoehybrid", "qwen3_next", "qwen3_5_text"])
+def test_a_hybrids_gated_mlps_are_fused(tmp_path, architecture):
+    folder, token_ids = checkpoints.build(architecture, tmp_path), steps.random_tokens(100)
+    runner = steps.load(folder, threads=2)
+    assert any(isinstance(module, FusedMlp) for module in runner._forward._model.modules())
+    assert relative_error(logits_in_pieces(runner, token_ids, 70), checkpoints.logits(folder, token_ids)) < 1e-4
+
+
+def test_an_mlp_with_other_code_or_another_activation_is_left_alone():
+    class Clamped(LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=1000)) * self.up_proj(x))
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    assert decoder.read_mlp(LlamaMLP(transformers.LlamaConfig(**sizes)))
+    assert not decoder.read_mlp(Clamped(transformers.LlamaConfig(**sizes)))
+    assert not decoder.read_mlp(LlamaMLP(transformers.LlamaConfig(**sizes, hidden_act="relu")))
+
+
+@pytest.mark.parametrize("wanted", [[], [39], [0, 17, 39], [39, 3, 4, 39], list(range(40))[::-1]])
+def test_any_rows_may_be_wanted(tiny_model, wanted):
+    runner, token_ids = steps.load(tiny_model), steps.random_tokens(41)
+    sequence, exact = steps.Sequence(steps.Pool(runner), token_ids), checkpoints.logits(tiny_model, token_ids)
+    for count, rows, expected in ((40, wanted, exact[wanted]), (1, [0], exact[40:])):
+        logits = runner._forward(Batch.pack([sequence.advance(count)], rows, runner.store))
+        torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_token_outside_the_embedding_is_refused(tiny_model):
+    runner = steps.load(tiny_model)
+    with pytest.raises(IndexError, match="outside the embedding"):
+        logits_in_pieces(runner, [5, checkpoints.VOCAB_SIZE], 2)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("granite", {"residual_multiplier": 0.99}),
+        ("smollm3", {}),
+        ("cohere", {}),
+        ("gemma", {}),
+        ("helium", {}),
+        ("olmo2", {}),
+        ("llama", {"hidden_act": "relu"}),
+    ],
+)
+def test_lookalikes_are_not_taken_for_the_common_decoder(architecture, changes):
+    config = transformers.AutoConfig.for_model(architecture, **checkpoints.DENSE | changes)
+    assert decoder.read_decoder(transformers.AutoModelForCausalLM.from_config(config)) is None
+
+
+def test_a_fused_path_that_fails_the_check_gives_way(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(decoder, "_norm", lambda module: decoder.Norm(2 * module.weight, module.variance_epsilon))
+    with caplog.at_level(logging.WARNING):
+        runner, token_ids = steps.load(tiny_model), steps.random_tokens(30)
+    assert isinstance(runner._forward, GeneralForward)
+    assert "general path" in caplog.text
+    (scores,) = steps.score_together(runner, [token_ids])
+    np.testing.assert_allclose(scores, steps.expected_scores(tiny_model, token_ids), atol=1e-3)
+
+
+def assert_bfloat16_is_as_close_as_transformers(folder, token_ids):
+    """Both sides start from the same bfloat16 weights, so that only arithmetic differs."""
+    runner = steps.load(folder, dtype="bfloat16")
+    assert isinstance(runner._forward, FusedForward)
+    models = [transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16) for _ in range(2)]
+    with torch.no_grad():
+        theirs, exact = (model(torch.tensor([token_ids])).logits[0].float() for model in (models[0], models[1].float()))
+    ours = logits_in_pieces(runner, token_ids, 47)
+    assert 0 < relative_error(ours, exact) <= relative_error(theirs, exact)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(tmp_path, monkeypatch, architecture, shape):
+    monkeypatch.setattr(target, "host", lambda: SHAPES[shape])
+    assert_bfloat16_is_as_close_as_transformers(checkpoints.build(architecture, tmp_path), steps.random_tokens(200))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bfloat16_is_as_close_on_a_trained_model(monkeypatch, shape):
+    monkeypatch.setattr(target, "host", lambda: SHAPES[shape])
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    text = "A router places each request on the worker that holds most of its prompt, unless that worker is busy. "
+    text += "The context worker reads the prompt, and the generation worker writes the answer, one token at a time."
+    assert_bfloat16_is_as_close_as_transformers(name, transformers.AutoTokenizer.from_pretrained(name).encode(text))

@@ -1,0 +1,49 @@
+"""Runs steps in the model's thread, one behind the other, and measures them."""
+
+import asyncio
+import time
+from concurrent.futures import Executor, Future
+
+from baton_worker import metrics
+from baton_worker.engine.step import Result, Runner, Step
+from baton_worker.engine.watchdog import Rate, Watchdog
+
+Launch = Future[list[Result]]
+
+
+class Stepper:
+    def __init__(self, runner: Runner, thread: Executor) -> None:
+        self.rate = Rate()
+        self.watchdog = Watchdog()
+        self._runner = runner
+        self._thread = thread
+
+    def launch(self, step: Step, after: Launch | None = None) -> Launch:
+        """With `after`, each of the step's spans is the token that this earlier step draws."""
+        return self._thread.submit(self._run, step, after)
+
+    async def results(self, step: Step, launch: Launch) -> list[Result]:
+        """Wait for the oldest step that was launched."""
+        began = time.perf_counter()
+        self.watchdog.begin(step)
+        try:
+            results = await asyncio.wrap_future(launch)
+        finally:
+            seconds = time.perf_counter() - began
+            self.watchdog.end(seconds)
+        num_tokens = sum(len(span.token_ids) for span in step.spans)
+        metrics.COMPUTED_TOKENS.inc(num_tokens)
+        if num_tokens - len(step.spans) >= self._runner.kinds[0].block_size:
+            self.rate.add(num_tokens, seconds)
+        return results
+
+    async def touch_ahead(self, num_used: int) -> bool:
+        """A moment's work for a worker that has no step to run. False if there is none left."""
+        if not (shared := self._runner.shared):
+            return False
+        return await asyncio.wrap_future(self._thread.submit(shared.touch_ahead, num_used))
+
+    def _run(self, step: Step, after: Launch | None) -> list[Result]:
+        if after:
+            step.continue_from(after.result())
+        return self._runner.run(step)

@@ -1,0 +1,185 @@
+"""The step loop: schedule, run, record, tell the routers."""
+
+import asyncio
+import logging
+from concurrent.futures import Executor
+from contextlib import suppress
+from time import perf_counter
+
+from baton_shared.errors import RequestError
+from baton_shared.messages import Failed, Source, Start
+from baton_worker import metrics
+from baton_worker.cache.pool import Pool
+from baton_worker.engine.executor import Stepper
+from baton_worker.engine.request import Request
+from baton_worker.engine.scheduler import Plan, Scheduler
+from baton_worker.engine.sequence import Sequence
+from baton_worker.engine.step import Result, Runner
+from baton_worker.relay.outbox import Outbox
+from baton_worker.settings import WorkerSettings
+from baton_worker.transfer.blocks import Exchange
+from baton_worker.transfer.leases import GRACE_SECONDS, Leases
+from baton_worker.transfer.tcp import Peers
+
+log = logging.getLogger(__name__)
+
+# So many in a row mean a broken device rather than a bad request. The worker exits, to be started afresh.
+MAX_FAILED_STEPS = 10
+
+
+class Engine:
+    """All of its state belongs to the event loop. Only `Runner.run` happens in another thread."""
+
+    def __init__(self, runner: Runner, thread: Executor, peers: Peers, settings: WorkerSettings) -> None:
+        self.runner = runner
+        epochs = runner.shared.epochs if runner.shared else None
+        self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
+        self.requests: dict[str, Request] = {}
+        self.exchange = Exchange(runner, self.scheduler, peers, self.requests)
+        self.stepper = Stepper(runner, thread)
+        self._num_failed_steps = 0
+        self._has_work = asyncio.Event()
+        self.leases = Leases(settings.lease_seconds, self._has_work.set)
+        self._pulls: dict[Sequence, asyncio.Task[None]] = {}
+
+    def admit(self, start: Start, outbox: Outbox) -> Request:
+        request = self.requests[start.request_id] = Request(start, outbox)
+        return request
+
+    def prefetch(self, request: Request, source: Source, awaited: str) -> None:
+        if request.may_commit and not request.prefetch:
+            request.prefetch = asyncio.create_task(self.exchange.prefetch(source, request.start, awaited))
+
+    def submit(
+        self, request: Request, outputs: dict[int, list[int]], source: Source | None, num_at_source: int | None
+    ) -> None:
+        """Run a request's choices from `outputs` on. `num_at_source` is None in a hand-off, where that is all."""
+        request.end_prefetch()
+        request.waiting_since = perf_counter()
+        request.choices &= outputs.keys()
+        for choice in sorted(request.choices):
+            sequence = request.sequences[choice] = Sequence(self.scheduler.pool, request.start, choice, outputs[choice])
+            sequence.holding.may_commit = request.may_commit
+            if source:
+                sequence.source = source
+                sequence.num_at_source = len(sequence.token_ids) - 1 if num_at_source is None else num_at_source
+            self.scheduler.add(sequence)
+            if request.grammar:
+                request.matchers[choice] = request.grammar.copy()
+                request.matchers[choice].consume(outputs[choice])
+        if not request.choices:
+            self.requests.pop(request.start.request_id).end()
+        self._has_work.set()
+
+    def stop(self, request_id: str, choice: int) -> None:
+        if (request := self.requests.get(request_id)) and (sequence := self._close(request, choice)):
+            if pull := self._pulls.pop(sequence, None):
+                pull.cancel()
+            self.scheduler.remove(sequence)
+            self._has_work.set()
+
+    def cancel(self, request_id: str) -> None:
+        if request := self.requests.get(request_id):
+            for choice in list(request.choices):
+                self.stop(request_id, choice)
+        self.leases.release(request_id)
+
+    def fail(self, request_id: str, error: RequestError) -> None:
+        if request := self.requests.get(request_id):
+            request.outbox.notify(Failed(request_id, error.status, error.message, error.param))
+            self.cancel(request_id)
+
+    def reset(self, tenant: bytes | None) -> None:
+        self.scheduler.reset(tenant)
+        for request in self.requests.values():
+            if tenant in (None, request.start.tenant):
+                request.may_commit = False
+                request.end_prefetch()
+
+    async def run(self) -> None:
+        while True:
+            self._has_work.clear()
+            self.exchange.note_progress()
+            num_preemptions = self.scheduler.num_preemptions
+            plan = self.scheduler.schedule()
+            if num_preempted := self.scheduler.num_preemptions - num_preemptions:
+                metrics.PREEMPTIONS.inc(num_preempted)
+                self._has_work.set()
+            for sequence in plan.admitted:
+                self._begin(self.requests[sequence.request_id], sequence)
+            if plan.sequences:
+                await self._step(plan)
+            elif self.scheduler.waiting and self.leases:  # leases are all that is in the way
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_work.wait(), GRACE_SECONDS / 4)
+                self.leases.revoke_oldest()
+            else:
+                while not self._has_work.is_set() and await self.stepper.touch_ahead(self.scheduler.pool.num_used):
+                    pass
+                await self._has_work.wait()
+
+    def _begin(self, request: Request, sequence: Sequence) -> None:
+        if request.queue_seconds is None:
+            request.queue_seconds = perf_counter() - request.waiting_since
+        if sequence.missing:
+            self._pulls[sequence] = asyncio.create_task(self._pull(request, sequence))
+
+    async def _step(self, first: Plan) -> None:
+        """Run a plan, and then for as long as possible the next one while this thread deals with the last."""
+        self._apply_grammars(first)
+        plan: Plan | None = first
+        launch = self.stepper.launch(first.step)
+        while plan:
+            ahead = self.scheduler.schedule_ahead(plan)
+            next_launch = self.stepper.launch(ahead.step, after=launch) if ahead else launch
+            try:
+                results = await self.stepper.results(plan.step, launch)
+            except Exception:
+                self._num_failed_steps += 1
+                if self._num_failed_steps >= MAX_FAILED_STEPS:
+                    raise
+                log.exception("A step failed")  # and so does the one ahead, before it writes anything
+                self.scheduler.abandon(plan)
+                for sequence in plan.sequences:
+                    self.fail(sequence.request_id, RequestError("The model failed on this request.", status=500))
+                return
+            for sequence, result in self.scheduler.record(plan, results):
+                self._emit(self.requests[sequence.request_id], sequence, result)
+            self._num_failed_steps = 0
+            self.exchange.note_progress()
+            plan, launch = ahead, next_launch
+
+    def _apply_grammars(self, plan: Plan) -> None:
+        for sequence, span in zip(plan.sequences, plan.step.spans, strict=True):
+            if span.draw and sequence.sampling.grammar and (request := self.requests.get(sequence.request_id)):
+                try:
+                    span.draw.allowed = request.matchers[sequence.choice].allowed()
+                except RequestError as error:
+                    self.fail(sequence.request_id, error)
+
+    def _emit(self, request: Request, sequence: Sequence, result: Result) -> None:
+        request_id, output = sequence.request_id, request.report(sequence, result.logprobs)
+        if output.finish_reason:
+            self.stop(request_id, sequence.choice)
+        elif request.start.phase == "context":
+            self._close(request, sequence.choice)
+            self.scheduler.detach(sequence)
+            self.leases.grant(request_id, request.outbox, sequence.holding)
+        elif request.grammar:
+            request.matchers[sequence.choice].consume([output.token_id])
+
+    def _close(self, request: Request, choice: int) -> Sequence | None:
+        request.choices.discard(choice)
+        if not request.choices:
+            self.requests.pop(request.start.request_id).end()
+        return request.sequences.pop(choice, None)
+
+    async def _pull(self, request: Request, sequence: Sequence) -> None:
+        assert sequence.source
+        began = perf_counter()
+        try:
+            await self.exchange.pull(sequence.source, sequence)
+        finally:
+            request.transfer_seconds += perf_counter() - began
+            self._pulls.pop(sequence, None)
+            self._has_work.set()

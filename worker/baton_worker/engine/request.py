@@ -1,0 +1,71 @@
+"""A request from its arrival to its last token on this worker."""
+
+import asyncio
+from time import perf_counter
+
+from baton_shared.block_keys import TOKEN_BYTES
+from baton_shared.messages import Output, Reuse, Start
+from baton_shared.request_log import log_request, milliseconds
+from baton_shared.sampling import Logprobs
+from baton_worker.engine.grammar import Matcher
+from baton_worker.engine.sequence import Sequence
+from baton_worker.relay.outbox import Outbox
+
+
+class Request:
+    def __init__(self, start: Start, outbox: Outbox) -> None:
+        self.start = start
+        self.outbox = outbox
+        self.choices = set(start.outputs)  # those that are open
+        self.sequences: dict[int, Sequence] = {}  # for each of them, once the request is submitted
+        self.grammar: Matcher | None = None
+        self.matchers: dict[int, Matcher] = {}
+        self.may_commit = True  # until the cache is reset
+        self.preparation: asyncio.Task[None] | None = None
+        self.prefetch: asyncio.Task[None] | None = None
+
+        self.waiting_since = self._arrived = perf_counter()
+        self.queue_seconds: float | None = None  # set when its first sequence starts to run
+        self.transfer_seconds = 0.0
+        self._reuse: Reuse | None = None  # as first reported, but for the count of cached tokens
+        self._num_output_tokens = 0
+
+    def report(self, sequence: Sequence, logprobs: Logprobs | None) -> Output:
+        """Tell the router of a sequence's new token."""
+        request_id, num_cached = self.start.request_id, sequence.num_cached_tokens
+        if self._reuse is None:
+            num_pulled = max(0, num_cached - sequence.num_local)
+            self._reuse = Reuse(
+                request_id, num_cached, num_pulled, self.queue_seconds or 0.0, self.transfer_seconds, sequence.scores
+            )
+            self.outbox.notify(self._reuse)
+        elif num_cached < self._reuse.num_cached_tokens:
+            self._reuse.num_cached_tokens = num_cached
+            self.outbox.notify(Reuse(request_id, num_cached))
+        output = Output(request_id, sequence.choice, sequence.token_ids[-1], sequence.finish_reason(), logprobs)
+        self.outbox.output(output)
+        self._num_output_tokens += 1
+        return output
+
+    def end_prefetch(self) -> None:
+        if self.prefetch:
+            self.prefetch.cancel()
+
+    def end(self) -> None:
+        if self.preparation:
+            self.preparation.cancel()
+        self.end_prefetch()
+        log_request(
+            {
+                "id": self.start.request_id,
+                "caller_id": self.start.caller_id,
+                "phase": self.start.phase,
+                "total_ms": milliseconds(perf_counter() - self._arrived),
+                "queue_ms": milliseconds(self.queue_seconds or 0.0),
+                "transfer_ms": milliseconds(self.transfer_seconds),
+                "prompt_tokens": len(self.start.prompt) // TOKEN_BYTES,
+                "cached_tokens": self._reuse and self._reuse.num_cached_tokens,
+                "peer_tokens": self._reuse and self._reuse.num_pulled_tokens,
+                "output_tokens": self._num_output_tokens,
+            }
+        )

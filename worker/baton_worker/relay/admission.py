@@ -1,0 +1,157 @@
+"""Takes a router's commands to the engine, and turns away what must not get there."""
+
+import asyncio
+import logging
+import signal
+from array import array
+
+import msgspec
+import numpy as np
+
+from baton_shared.block_keys import TOKEN_BYTES
+from baton_shared.errors import PromptTooLongError, RequestError
+from baton_shared.messages import (
+    Accepted,
+    Cancel,
+    Command,
+    Drain,
+    Failed,
+    Prefetch,
+    Renew,
+    Reset,
+    Resume,
+    Start,
+    Status,
+    Stop,
+)
+from baton_shared.rendering.chat import Chat, Controls
+from baton_shared.rendering.renderer import Renderer
+from baton_worker import metrics
+from baton_worker.engine.grammar import Grammars
+from baton_worker.engine.loop import Engine
+from baton_worker.engine.request import Request
+from baton_worker.relay.outbox import Outbox
+from baton_worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+# A tenant may hold this many times the places that are still free: three quarters of them, when it is alone.
+_TENANT_WEIGHT = 3
+
+
+class Intake:
+    def __init__(self, engine: Engine, renderer: Renderer, grammars: Grammars, settings: WorkerSettings) -> None:
+        self.engine = engine
+        self.is_draining = False
+        self._renderer = renderer
+        self._grammars = grammars
+        self._num_places = settings.max_running + settings.max_waiting
+
+    def handle(self, command: Command, outbox: Outbox) -> None:
+        engine, request_id = self.engine, command.request_id
+        match command:
+            case Start():
+                try:
+                    self._check(command)
+                except RequestError as error:
+                    outbox.notify(Failed(request_id, error.status, error.message, error.param))
+                else:
+                    admitted = engine.admit(self._fitted(command), outbox)
+                    admitted.preparation = asyncio.create_task(self._prepare(admitted))
+            case Prefetch():
+                if (request := engine.requests.get(request_id)) and not request.sequences:
+                    engine.prefetch(request, command.source, command.awaited)
+            case Resume():
+                if (request := engine.requests.get(request_id)) and not request.sequences:
+                    engine.submit(request, command.outputs, command.source, None)
+            case Stop():
+                engine.stop(request_id, command.choice)
+            case Cancel():
+                engine.cancel(request_id)
+            case Renew():
+                engine.leases.renew(request_id)
+            case Reset():
+                engine.reset(command.tenant)
+                outbox.notify(Accepted(request_id))
+            case Drain():
+                self.is_draining = True
+                outbox.notify(Accepted(request_id))
+                signal.raise_signal(signal.SIGTERM)
+
+    def hang_up(self, outbox: Outbox) -> None:
+        """A router is gone, and with it its clients."""
+        for request_id in [key for key, request in self.engine.requests.items() if request.outbox is outbox]:
+            self.engine.cancel(request_id)
+        self.engine.leases.release_all(outbox)
+
+    def status(self) -> Status:
+        engine, scheduler = self.engine, self.engine.scheduler
+        unsubmitted = [request for request in engine.requests.values() if not request.sequences]
+        return Status(
+            state="draining" if self.is_draining else "ready",
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + sum(len(request.choices) for request in unsubmitted),
+            queued_tokens=scheduler.num_queued_tokens,
+            blocks=scheduler.pool.counts(),
+            compute_rate=engine.stepper.rate.value,
+            fetch_rate=engine.exchange.rate.value,
+        )
+
+    def _check(self, start: Start) -> None:
+        runner = self.engine.runner
+        if self.is_draining:
+            raise RequestError("The worker is draining.", status=503)
+        if start.request_id in self.engine.requests or start.request_id in self.engine.leases:
+            raise RequestError("The request's id is in use.", status=409)
+        if start.renderer != self._renderer.fingerprint:
+            raise RequestError("The router's renderer (tokenizer or template) is not the worker's.", status=409)
+        if start.controls:
+            self._renderer.guard(msgspec.json.decode(start.controls, type=Controls))
+        num_tokens = len(start.prompt) // TOKEN_BYTES + max(map(len, start.outputs.values()))
+        if num_tokens >= runner.max_model_len:
+            raise PromptTooLongError(num_tokens, runner.max_model_len)
+        largest = max([int(np.frombuffer(start.prompt, np.uint32).max()), *start.sampling.logit_bias])
+        if largest >= runner.vocab_size:
+            raise RequestError(f"Token {largest} is in the tokenizer, but the model has only {runner.vocab_size}.")
+        if not start.is_retry and not self._has_place(start.tenant, len(start.outputs)):
+            raise RequestError("The server is at capacity. Try again shortly.", status=429)
+
+    def _fitted(self, start: Start) -> Start:
+        """A request that has failed over may have been budgeted before this worker, which holds less, joined."""
+        room = self.engine.runner.max_model_len - len(start.prompt) // TOKEN_BYTES
+        if start.sampling.max_tokens > room:
+            start.sampling = msgspec.structs.replace(start.sampling, max_tokens=room)
+        return start
+
+    def _has_place(self, tenant: bytes, num_choices: int) -> bool:
+        """Whether there is a place for the last of a request's choices. An idle worker takes any request."""
+        requests = self.engine.requests.values()
+        num_free = self._num_places - sum(len(request.choices) for request in requests)
+        num_own = sum(len(request.choices) for request in requests if request.start.tenant == tenant) if tenant else 0
+        num_before = num_choices - 1
+        num_own += num_before if tenant else 0
+        return not requests or num_own < _TENANT_WEIGHT * (num_free - num_before)
+
+    async def _prepare(self, request: Request) -> None:
+        """The slow part of taking a request in, during which the request may be cancelled."""
+        start = request.start
+        try:
+            if start.chat:
+                await self._render_again(start)
+            if start.sampling.grammar:
+                request.grammar = await asyncio.to_thread(self._grammars.compile, start.sampling.grammar)
+            request.outbox.notify(Accepted(start.request_id))
+            if start.phase != "generation":
+                num_at_source = await self.engine.exchange.ask(start.source, start) if start.source else 0
+                self.engine.submit(request, start.outputs, start.source, num_at_source)
+        except RequestError as error:
+            self.engine.fail(start.request_id, error)
+        except Exception:
+            log.exception("Request %s could not be taken in", start.request_id)
+            self.engine.fail(start.request_id, RequestError("The worker failed on this request.", status=500))
+
+    async def _render_again(self, start: Start) -> None:
+        chat = msgspec.json.decode(start.chat, type=Chat)
+        if await asyncio.to_thread(self._renderer.render, chat, start.tenant.hex()) != array("I", start.prompt):
+            metrics.RENDER_MISMATCHES.inc()
+            raise RequestError("The worker renders this chat to other tokens than the router does.", status=409)

@@ -1,0 +1,22 @@
+"""What `baton up` must know to give each worker a GPU. It takes no memory on any of them."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton_shared.checkpoint import Checkpoint
+from baton_worker.runner.loading.config import servable_config
+
+
+def gpu_bytes() -> list[int]:
+    """Empty if CUDA cannot be used, which the workers will then explain."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(count)]
+
+
+def weight_bytes(checkpoint: Checkpoint, dtype: str) -> int:
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(servable_config(checkpoint))
+    lacks_bfloat16 = torch.cuda.is_available() and torch.cuda.get_device_properties(0).major < 8
+    return int(model.num_parameters()) * (4 if dtype == "float32" or (dtype == "auto" and lacks_bfloat16) else 2)

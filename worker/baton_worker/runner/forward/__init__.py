@@ -1,0 +1,1 @@
+"""The forward paths, which turn a packed batch of tokens into logits."""

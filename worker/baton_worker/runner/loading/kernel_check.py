@@ -1,0 +1,98 @@
+"""The start-up check's second part on a GPU: the kernels, as compiled for this model and device, against the reference.
+
+The first part's sequences are too short to fill a tile, to pass a window or to tell a split from a whole.
+"""
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from baton_shared.errors import StartupError
+from baton_worker.kernels.cuda import sampling
+from baton_worker.kernels.cuda.attention import TritonAttention
+from baton_worker.kernels.paged import Spans
+from baton_worker.kernels.reference import sampling as reference
+from baton_worker.kernels.reference.attention import ReferenceAttention
+from baton_worker.runner.forward.batch import Forward
+from baton_worker.runner.loading.startup_check import StartupCheck
+
+_PROMPT_TOKENS = 130
+_NUM_DRAWS = 8
+
+
+class Variant(Struct, frozen=True):
+    """All that the attention kernel is compiled for, and its scale."""
+
+    page_shape: tuple[int, ...]
+    dtype: torch.dtype
+    num_heads: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    has_sinks: bool = False
+
+
+def verify(check: StartupCheck, forward: Forward, device: torch.device) -> None:
+    """Both parts of the check."""
+    variants = set()
+
+    class Noting(TritonAttention):
+        def attend(
+            self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+        ) -> Tensor:
+            has_sinks = sinks is not None
+            variants.add(Variant(pages.shape[1:], pages.dtype, query.shape[1], scale, self.window, softcap, has_sinks))
+            return super().attend(pages, query, scale, softcap, sinks)
+
+    check.verify(forward, Noting)
+    for variant in variants:
+        if not attends_right(variant, device):
+            raise _refusal(f"attention kernel is wrong for {variant}")
+    if not picks_right(check.vocab_size, device):
+        raise _refusal("sampling kernel is wrong")
+
+
+def attends_right(variant: Variant, device: torch.device) -> bool:
+    """A piece of a prompt and two generating sequences, whole and split, with NaN wherever they must not look."""
+    _, num_kv_heads, block_size, head_size = variant.page_shape
+    random = torch.Generator().manual_seed(0)
+    reach = variant.window or 0
+    starts, lengths = np.array([0, reach + 37, reach + 200], np.int32), np.array([1, _PROMPT_TOKENS, 1], np.int32)
+    num_blocks = int(starts[-1]) // block_size + 1
+    tables = torch.randperm(3 * num_blocks, generator=random, dtype=torch.int32).view(3, -1)
+    spans = Spans(np.array([0, *lengths.cumsum()], np.int32), starts, tables.numpy(), variant.window)
+
+    def normal(*shape: int, spread: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=random) * spread).to(variant.dtype)
+
+    pages = torch.full((3 * num_blocks, *variant.page_shape), torch.nan, dtype=variant.dtype)
+    for table, start, length in zip(tables, starts, lengths, strict=True):
+        seen = torch.arange(max(0, start - reach + 1) if reach else 0, start + length)
+        pages[table[seen // block_size], :, :, seen % block_size] = normal(len(seen), 2, num_kv_heads, head_size)
+    query = normal(int(lengths.sum()), variant.num_heads, head_size, spread=2 / variant.scale / head_size**0.5)
+    sinks = normal(variant.num_heads, spread=3) if variant.has_sinks else None
+    exact = ReferenceAttention.plan(spans, pages).attend(
+        pages.double(), query.double(), variant.scale, variant.softcap, sinks
+    )
+
+    pages, query, sinks = pages.to(device), query.to(device), None if sinks is None else sinks.to(device)
+    plans = [TritonAttention(spans, pages, num_programs) for num_programs in (1, 10 * num_kv_heads)]
+    outputs = torch.stack([plan.attend(pages, query, variant.scale, variant.softcap, sinks) for plan in plans])
+    return bool((outputs.cpu() - exact).abs().max() <= 1e-4 + 8 * torch.finfo(variant.dtype).eps)
+
+
+def picks_right(vocab_size: int, device: torch.device) -> bool:
+    logits = torch.randn(_NUM_DRAWS, vocab_size, generator=torch.Generator().manual_seed(0))
+    picks = reference.Picks(
+        temperature=np.linspace(0, 2, _NUM_DRAWS, dtype=np.float32),
+        top_k=np.resize(np.array([vocab_size, min(vocab_size, 20)], np.int32), _NUM_DRAWS),
+        top_p=np.ones(_NUM_DRAWS, np.float32),
+        min_p=np.zeros(_NUM_DRAWS, np.float32),
+        keys=np.array([reference.noise_key(0, 0, position) for position in range(_NUM_DRAWS)], np.uint64),
+    )
+    return sampling.pick(logits.to(device), picks) == reference.pick(logits, picks)
+
+
+def _refusal(fault: str) -> StartupError:
+    return StartupError(f"On this device the {fault}. Please report that, and meanwhile pass --device cpu.")

@@ -1,0 +1,188 @@
+"""From a checkpoint to a checked runner."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from msgspec import Struct
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from baton_shared.checkpoint import Checkpoint
+from baton_shared.errors import StartupError
+from baton_worker.cache import capacity
+from baton_worker.runner.device import hardware
+from baton_worker.runner.device.heap import settle_heap
+from baton_worker.runner.device.memory import Memory, largest_step, memory_of_gpu, memory_of_host
+from baton_worker.runner.forward.batch import Forward
+from baton_worker.runner.forward.cuda_graphs import with_graphs
+from baton_worker.runner.forward.fused_cpu import fuse
+from baton_worker.runner.forward.fused_mlp import fuse_mlps
+from baton_worker.runner.forward.general import GeneralForward
+from baton_worker.runner.kv.layout import Layout
+from baton_worker.runner.kv.store import BlockStore
+from baton_worker.runner.loading import weights
+from baton_worker.runner.loading.config import UnservableError, describe, servable_config, stable_positions
+from baton_worker.runner.loading.startup_check import StartupCheck
+from baton_worker.runner.loading.trace import trace_layers
+from baton_worker.runner.model_runner import ModelRunner
+from baton_worker.settings import WorkerSettings
+from baton_worker.transfer.mapped_pool import Mapping, SharedPools
+
+log = logging.getLogger(__name__)
+
+
+class Loaded(Struct):
+    """transformers' own model. For tensor parallelism it is still on the host, and whole."""
+
+    model: PreTrainedModel
+    weights: str  # their fingerprint
+    device: torch.device
+    dtype: torch.dtype
+    num_positions: int
+
+    def trace(self, block_size: int) -> Layout:
+        return Layout.plan(*trace_layers(self.model, self.num_positions), block_size, self.dtype)
+
+
+def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner:
+    """Download, load and check the model, and give it a pool. Call this in the thread that will run the steps."""
+    loaded = open_model(settings, checkpoint)
+    with refusing_failures(loaded.model.config), torch.no_grad():
+        layout = loaded.trace(settings.block_size)
+        check = StartupCheck(loaded.model, layout, loaded.num_positions)
+    runner = equip(loaded, layout, check, settings)
+    del loaded, check
+    settle_heap()
+    return runner
+
+
+def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> Loaded:
+    config = servable_config(checkpoint)
+    num_positions = _num_positions(settings, config)
+    device = hardware.choose_device(settings.device)
+    dtype = hardware.choose_dtype(settings.dtype, device)
+    num_sharers = settings.device_sharers * settings.tensor_parallel
+    num_cores = min(torch.get_num_threads(), capacity.core_quota())
+    torch.set_num_threads(settings.threads or max(1, int(num_cores / num_sharers)))
+
+    home = device if settings.tensor_parallel == 1 else torch.device("cpu")
+    if settings.random_weights:
+        log.warning("The weights are random, so the answers are noise")
+        with refusing_failures(config):
+            return Loaded(*weights.random_model(config, dtype, home), device, dtype, num_positions)
+    checkpoint.download_weights()
+    files = weights.weight_files(checkpoint.folder)
+    log.info("Loading the weights as %s on %s", str(dtype).removeprefix("torch."), device)
+    with refusing_failures(config):
+        model = weights.load_model(checkpoint, config, dtype).to(home)
+    return Loaded(model, weights.fingerprint(files), device, dtype, num_positions)
+
+
+def equip(loaded: Loaded, layout: Layout, check: StartupCheck, settings: WorkerSettings) -> ModelRunner:
+    """Give a model that is on its device a checked forward path and a pool."""
+    device = loaded.device
+    weight_bytes = sum(parameter.nbytes for parameter in loaded.model.parameters())
+    kernels = hardware.choose_kernels(device, loaded.dtype, (place.shape[-1] for place in layout.attention))
+    make_runner = partial(ModelRunner, kernels=kernels, weights=loaded.weights, vocab_size=check.vocab_size)
+    with refusing_failures(loaded.model.config), torch.no_grad():
+        forward = _choose_forward(loaded, layout, kernels, check, is_sharded=settings.tensor_parallel > 1)
+        if device.type == "cuda":
+            num_pages = max(kind.num_pages for kind in layout.kinds)
+            trial = make_runner(
+                forward, BlockStore.allocate(layout, num_pages, device, kernels.attention), max_model_len=0
+            )
+            step = largest_step(layout.kinds, settings.step_budget, settings.max_running, loaded.num_positions)
+            memory = memory_of_gpu(device, partial(trial.run, step))
+        else:
+            memory = memory_of_host(weight_bytes, settings.tensor_parallel)
+        num_pages, max_model_len = _fit(settings, layout, loaded, memory)
+        store, shared = _make_pool(settings, layout, num_pages, device, kernels)
+        if hardware.runs_triton(device):
+            forward = with_graphs(forward, store, min(settings.max_running, settings.step_budget), max_model_len)
+    return make_runner(forward, store, max_model_len=max_model_len, shared=shared)
+
+
+def _choose_forward(
+    loaded: Loaded, layout: Layout, kernels: hardware.Kernels, check: StartupCheck, *, is_sharded: bool
+) -> Forward:
+    """The fastest path that passes the check. The CPU's own products know nothing of ranks."""
+    fused: Forward | None
+    verify: Callable[[Forward], None]
+    if hardware.runs_triton(loaded.device):
+        from baton_worker.runner.forward import fused_gpu  # import Triton
+        from baton_worker.runner.loading import kernel_check  # import Triton
+
+        fused = fused_gpu.fuse(loaded.model, loaded.num_positions, is_sharded)
+        verify = partial(kernel_check.verify, check, device=loaded.device)
+    else:
+        fused = None if is_sharded else fuse(loaded.model, kernels.attention)
+        verify = partial(check.verify, kernel=kernels.attention)
+    if fused:
+        try:
+            verify(fused)
+            return fused
+        except UnservableError:
+            log.warning("The fused path does not reproduce this model, so it runs on the slower general path")
+    linear = None if is_sharded else kernels.linear
+    if linear:
+        fuse_mlps(loaded.model)
+    general = GeneralForward(loaded.model, layout, linear)
+    verify(general)
+    return general
+
+
+def _fit(settings: WorkerSettings, layout: Layout, loaded: Loaded, memory: Memory) -> tuple[int, int]:
+    """The number of pages and the longest sequence, which are the same on all ranks."""
+    num_pages, max_model_len = capacity.fit(
+        settings,
+        layout.kinds,
+        page_bytes=layout.page_bytes,
+        max_positions=loaded.num_positions,
+        total_bytes=memory.total,
+        available_bytes=memory.available,
+        weight_bytes=memory.own,
+        on_host=loaded.device.type != "cuda",
+    )
+    if settings.tensor_parallel > 1:
+        least = torch.tensor([num_pages, max_model_len], device=loaded.device)
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+        num_pages, max_model_len = least.tolist()
+    return num_pages, max_model_len
+
+
+def _make_pool(
+    settings: WorkerSettings, layout: Layout, num_pages: int, device: torch.device, kernels: hardware.Kernels
+) -> tuple[BlockStore, SharedPools | None]:
+    can_share = sys.platform == "linux" and device.type in ("cpu", "cuda")
+    if not can_share or (settings.transport == "tcp" and settings.tensor_parallel == 1):
+        return BlockStore.allocate(layout, num_pages, device, kernels.attention), None
+    mapping = Mapping.allocate(num_pages, layout.page_bytes, device)
+    shared = SharedPools([mapping], order=f"{kernels.attention.__name__} on {device.type}")
+    return BlockStore(layout, mapping.pages, kernels.attention), shared
+
+
+def _num_positions(settings: WorkerSettings, config: PreTrainedConfig) -> int:
+    stated, stable = getattr(config, "max_position_embeddings", None), stable_positions(config)
+    if stated and stable and stable < stated:
+        cause = f"Past {stable} tokens this model changes the rotary embedding of every token, which voids its cache"
+        if settings.max_model_len is None:
+            log.warning("%s, so that is the most that --max-model-len can be", cause)
+        elif settings.max_model_len > stable:
+            raise StartupError(f"{cause}. Lower --max-model-len to {stable}.")
+    return stable or capacity.UNLIMITED_POSITIONS
+
+
+@contextmanager
+def refusing_failures(config: PreTrainedConfig) -> Iterator[None]:
+    """A model that does not fit the packed path may fail anywhere in its own code, with any error."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError("The model does not fit in memory. Run fewer workers or use a smaller model.") from error
+    except Exception as error:
+        raise UnservableError(config.model_type, f"it failed the start-up check ({describe(error)})") from error

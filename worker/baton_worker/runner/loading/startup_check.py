@@ -1,0 +1,102 @@
+"""The start-up check: a forward path must give the logits of the model's own forward pass.
+
+A few sequences run together, in pieces of unequal length and then a token at a time, in a pool full of NaN. One of
+them crosses a block boundary and is embedded at the model's last positions. Ahead of them goes a token that resumes
+from that NaN, so that even the faintest leak between sequences shows, in any dtype.
+"""
+
+import numpy as np
+import torch
+from msgspec import structs
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from baton_worker.engine.step import Span
+from baton_worker.kernels.paged import PagedAttention
+from baton_worker.runner.forward.batch import Batch, Forward
+from baton_worker.runner.kv.layout import Layout
+from baton_worker.runner.kv.store import BlockStore
+from baton_worker.runner.loading.config import UnservableError
+
+# Where each short sequence is cut. The long one is cut at the same distances from its end as the first of them.
+_CUTS = ((0, 2, 7, 8, 9), (0, 1, 7, 8, 9), (0, 6, 7, 8, 9), (0, 2, 7, 8, 9))
+_SHORT = 9
+# Of a row's error relative to its spread. Rounding stays several times below this; a wrong path is far above.
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+
+
+class StartupCheck:
+    def __init__(self, model: PreTrainedModel, layout: Layout, num_positions: int) -> None:
+        """Record what the model itself computes, so make this before a forward path takes the model over."""
+        self._layout = layout
+        self._model_type = model.config.model_type
+        self._device = model.device
+        length = min(layout.kinds[0].block_size + 4, num_positions)
+        self._cuts = [*_CUTS, (0, *(length - _SHORT + cut for cut in _CUTS[0][1:]))]
+
+        random = np.random.default_rng(0)
+        vocab_size = model.config.vocab_size
+        short, long = (
+            random.integers(vocab_size, size=(len(_CUTS), _SHORT)),
+            random.integers(vocab_size, size=(1, length)),
+        )
+        self._token_ids: list[list[int]] = [*short.tolist(), *long.tolist()]
+        self._positions: list[Tensor] = []
+        self._expected: list[Tensor] = []
+        for token_ids, first in ((short, 0), (long, num_positions - length)):
+            inputs = torch.from_numpy(token_ids).to(self._device)
+            positions = (first + torch.arange(inputs.shape[1], device=self._device)).expand_as(inputs)
+            logits = model(input_ids=inputs, position_ids=positions, use_cache=False).logits
+            self._positions += positions
+            self._expected += logits[:, -_SHORT:].float()
+        self.vocab_size: int = logits.shape[-1]
+
+    def move(self, layout: Layout, device: torch.device) -> None:
+        """From now on, check a part of the same model on another device."""
+        self._layout, self._device = layout, device
+        self._positions = [positions.to(device) for positions in self._positions]
+        self._expected = [logits.to(device) for logits in self._expected]
+
+    def verify(self, forward: Forward, kernel: type[PagedAttention]) -> None:
+        errors = self._errors(forward, kernel)
+        # Medians, because rounding may send a lone token to another expert. A fault spoils a sequence or a position.
+        worst = float(torch.cat([errors.median(dim=0).values, errors.median(dim=1).values]).max())
+        if worst == torch.inf:
+            raise UnservableError(
+                self._model_type, "in a packed batch its sequences leak into each other, or it gives NaN"
+            )
+        if worst > TOLERANCES[self._layout.dtype]:
+            raise UnservableError(
+                self._model_type, f"in a packed batch its logits differ from its own forward pass's by {worst:.1%}"
+            )
+
+    def _errors(self, forward: Forward, kernel: type[PagedAttention]) -> Tensor:
+        """`[num_sequences, _SHORT]`, for the last tokens of each sequence."""
+        widths = [kind.num_pages for kind in self._layout.kinds]
+        pages = np.arange(2 * (len(self._cuts) + 1) * sum(widths), dtype=np.int32)
+        *tables, spoiled_tables = (
+            np.split(blocks, np.cumsum(widths)[:-1], axis=1) for blocks in pages[::-1].reshape(-1, 2, sum(widths))
+        )
+        store = BlockStore.allocate(self._layout, len(pages), self._device, kernel)
+        store.pool.fill_(0xFF)
+
+        pieces: list[list[Tensor]] = [[] for _ in self._cuts]
+        for step in range(len(_CUTS[0]) - 1):
+            spans, positions = [Span([0], 1, spoiled_tables)], [self._positions[0][1:2]]
+            wanted: list[int] = []
+            counts = []
+            for sequence, cuts in enumerate(self._cuts):
+                start, end = cuts[step : step + 2]
+                spans.append(Span(self._token_ids[sequence][start:end], start, tables[sequence]))
+                positions.append(self._positions[sequence][start:end])
+                counts.append(end - max(start, cuts[-1] - _SHORT))
+                num_rows = sum(map(len, positions))
+                wanted += range(num_rows - counts[-1], num_rows)
+            batch = structs.replace(Batch.pack(spans, wanted, store), positions=torch.cat(positions))
+            for piece, logits in zip(pieces, forward(batch).float().split(counts), strict=True):
+                piece.append(logits)
+        return row_errors(torch.stack([torch.cat(piece) for piece in pieces]), torch.stack(self._expected))
+
+
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    return ((actual - expected).std(dim=-1) / expected.std(dim=-1)).nan_to_num(torch.inf, torch.inf)

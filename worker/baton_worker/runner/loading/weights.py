@@ -1,0 +1,113 @@
+"""Loads a checkpoint's safetensors into transformers' own model, and fingerprints them."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from baton_shared.checkpoint import Checkpoint
+from baton_shared.errors import StartupError
+from baton_worker.kernels.cpu.disk import cached_file
+from baton_worker.runner.loading.config import QuantizedError, describe
+
+# Where multimodal checkpoints keep their text model. The other towers are never read.
+_TEXT_MODEL_KEYS = {
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^language_model\.model\.": "model.",
+    r"^model\.language_model\.": "model.",
+}
+_QUANTIZED_DTYPES = ("F4", "F6", "F8", "I8")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers will read, each checked to be whole and unquantized."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if not single.is_file() and not index.is_file():
+        raise StartupError(f"{folder} has no model.safetensors. Pickled weights can run code, so convert them first.")
+    try:
+        if single.is_file():
+            files = [single]
+        else:
+            shards = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()
+            files = [folder / name for name in sorted(set(shards))]
+        for path in files:
+            with safe_open(path, "pt") as tensors:
+                for name in tensors.offset_keys():
+                    if (dtype := tensors.get_slice(name).get_dtype()).startswith(_QUANTIZED_DTYPES):
+                        raise QuantizedError(dtype)
+    except (OSError, SafetensorError, msgspec.DecodeError) as error:
+        raise StartupError(f"The weights in {folder} are damaged ({describe(error)}). Fetch them again.") from error
+    return files
+
+
+def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """The text model with its own eager attention, on the host."""
+    transformers_logging.set_verbosity_error()  # its report would list every tensor of the towers left out
+    transformers_logging.disable_progress_bar()
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder,
+        config=config,
+        dtype=dtype,
+        attn_implementation="eager",
+        key_mapping=_TEXT_MODEL_KEYS if "text_config" in checkpoint.config else None,
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    model: PreTrainedModel = loaded[0]
+    report = loaded[1]
+    if unfilled := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
+        raise StartupError(
+            f"The weights in {checkpoint.folder} do not match config.json: {unfilled[0]} and {len(unfilled) - 1} more "
+            "are missing or of another shape. Use a complete checkpoint of a text-generation model."
+        )
+    return model.requires_grad_(False)
+
+
+def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> tuple[PreTrainedModel, str]:
+    """A model as transformers initializes it, and a fingerprint: one seed gives other values on other devices."""
+    torch.manual_seed(0)
+    with device:
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+    samples = torch.cat([parameter.flatten()[-64:].float() for parameter in model.requires_grad_(False).parameters()])
+    return model.eval(), f"random-{xxhash.xxh3_64_hexdigest(samples.cpu().numpy().tobytes())}"
+
+
+def fingerprint(files: list[Path]) -> str:
+    """A hash of every byte. It tells fine-tunes apart; it is no defence against a forged checkpoint."""
+    return xxhash.xxh3_64_hexdigest(" ".join(map(_file_hash, files)).encode())
+
+
+def _file_hash(path: Path) -> str:
+    """Read once for each version of a file. The change time shows even a rewrite that kept size and mtime."""
+    stat = path.stat()
+    version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(version))
+    try:
+        return cached_file(f"weights/{name}", partial(_write_hash, path)).read_text()
+    except OSError:  # the cache cannot be written
+        return _hash(path)
+
+
+def _write_hash(path: Path, memo: Path) -> None:
+    memo.write_text(_hash(path))
+
+
+def _hash(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            hasher.update(chunk)
+    return hasher.hexdigest()

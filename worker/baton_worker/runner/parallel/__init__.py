@@ -1,0 +1,1 @@
+"""Tensor parallelism: one worker whose model is divided among several devices."""
