@@ -12,7 +12,7 @@ from pathlib import Path
 
 from baton_deploy.private_redis import private_redis
 from baton_router.fleet.view import Member, View
-from baton_router.itinerary import Itinerary
+from baton_router.placement.planner import Itinerary
 from baton_shared import table
 from baton_shared.block_keys import HINT_BYTES, Chain
 from baton_shared.messages import CacheFormat, Serving, Start, Status

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from baton_router.parsing.events import Reasoning, Text, ToolCall
-from baton_router.parsing.plan import ReplyPlan
-from baton_router.parsing.wishes import Wishes
+from baton_router.constraints.requested import Wishes
+from baton_router.output.events import Reasoning, Text, ToolCall
+from baton_router.output.plan import ReplyPlan
 from baton_shared.rendering.chat import Chat, Controls
 from baton_worker.engine.grammar import Grammars
 from tests.templates import EOS, real_template, small_tokenizer

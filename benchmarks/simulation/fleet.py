@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton_router.fleet.view import View
-from baton_router.itinerary import Itinerary
-from baton_router.placement import Group
+from baton_router.placement.planner import Itinerary
+from baton_router.placement.scoring import Group
 from baton_shared.block_keys import Chain
 from baton_shared.messages import Role, Start
 from baton_shared.sampling import Sampling

@@ -13,7 +13,7 @@ from baton_deploy.layout import Layout
 from baton_deploy.own_router import client_of
 from baton_deploy.router_client import RouterError
 from baton_deploy.supervisor import Child, Program, Supervisor, stop
-from baton_router.scaling import Scale, Scaled
+from baton_router.admin.scaling import Scale, Scaled
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings
 

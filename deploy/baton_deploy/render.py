@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from baton_deploy.settings import RenderSettings
-from baton_router.apis.body import decode
 from baton_router.apis.chat.request import ChatBody, conversation_of
-from baton_router.service import chat_of
+from baton_router.intake.body import decode
+from baton_router.intake.service import chat_of
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError, StartupError

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from baton_router.scaling import MAX_WORKERS
+from baton_router.admin.scaling import MAX_WORKERS
 from baton_shared.messages import Role
 
 

@@ -23,7 +23,7 @@ from baton_deploy.own_router import claim_port, curl_line
 from baton_deploy.private_redis import private_redis
 from baton_deploy.settings import UpSettings
 from baton_deploy.supervisor import Program, stop_signals, supervise
-from baton_router.scaling import SOCKET_VARIABLE
+from baton_router.admin.scaling import SOCKET_VARIABLE
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_worker.gpus import is_gpu

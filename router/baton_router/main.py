@@ -11,14 +11,14 @@ from contextlib import AsyncExitStack, suppress
 import uvloop
 from aiohttp import web
 
-from baton_router import console
+from baton_router.admin import console
+from baton_router.admin.routes import Operations
 from baton_router.apis.routes import add_routes
-from baton_router.dispatch import Dispatcher
+from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.fleet.discovery import Discovery
-from baton_router.fleet.roster import Roster
-from baton_router.operations import Operations
+from baton_router.fleet.registry import Roster
+from baton_router.intake.tenants import Tenants
 from baton_router.settings import LISTENER_VARIABLE, RouterSettings
-from baton_router.tenants import Tenants
 from baton_shared import network, table
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.rendering.renderer import Renderer

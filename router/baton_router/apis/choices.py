@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
-from baton_router.answer import Answer, Delta
-from baton_router.apis.body import Unsupported
 from baton_router.apis.errors import openai_error
-from baton_router.apis.exchange import Exchange, data_event
 from baton_router.apis.fields import Body, SchemaFormat
-from baton_router.request import NumChoices, Stop, Stops
+from baton_router.apis.http_request import Exchange, data_event
+from baton_router.intake.body import Unsupported
+from baton_router.intake.request import NumChoices, Stop, Stops
+from baton_router.output.request_output import Answer, Delta
 from baton_shared.errors import RequestError
 
 _DONE = b"data: [DONE]\n\n"

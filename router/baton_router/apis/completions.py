@@ -5,15 +5,15 @@ from typing import Any
 
 from aiohttp import web
 
-from baton_router.answer import Answer, Delta, Finish
-from baton_router.apis.body import Unsupported, convert
 from baton_router.apis.choices import ChoicesBody, ChoicesReply
-from baton_router.apis.exchange import Exchange
+from baton_router.apis.http_request import Exchange
 from baton_router.apis.logprobs import finite
-from baton_router.parsing.events import Text
-from baton_router.parsing.wishes import Wishes
-from baton_router.request import MAX_CHOICES, Count, NumLogprobs, Request, Texts
-from baton_router.text.detokenizer import Detokenizer
+from baton_router.constraints.requested import Wishes
+from baton_router.intake.body import Unsupported, convert
+from baton_router.intake.request import MAX_CHOICES, Count, NumLogprobs, Request, Texts
+from baton_router.output.detokenizer import Detokenizer
+from baton_router.output.events import Text
+from baton_router.output.request_output import Answer, Delta, Finish
 from baton_shared.errors import RequestError
 from baton_shared.sampling import Logprobs
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.apis.body import Unsupported
-from baton_router.request import Conversation, Options, Texts
+from baton_router.intake.body import Unsupported
+from baton_router.intake.request import Conversation, Options, Texts
 from baton_shared.errors import RequestError
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]

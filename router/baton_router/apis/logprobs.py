@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from baton_router.text.detokenizer import Vocabulary
+from baton_router.output.detokenizer import Vocabulary
 from baton_shared.messages import Output
 
 # JSON has no infinity. This is what OpenAI reports for a token that is all but impossible.

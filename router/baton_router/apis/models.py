@@ -4,8 +4,8 @@ from typing import Any
 
 from aiohttp import web
 
-from baton_router.apis.exchange import Exchange
-from baton_router.service import Service
+from baton_router.apis.http_request import Exchange
+from baton_router.intake.service import Service
 
 
 async def list_models(exchange: Exchange) -> web.Response:

@@ -12,9 +12,9 @@ from redis.asyncio import Redis
 
 from baton_router.apis import chat, completions, messages, models, responses, tokens
 from baton_router.apis.errors import ErrorShape, anthropic_error, openai_error, responses_error
-from baton_router.apis.exchange import Exchange, json_response
+from baton_router.apis.http_request import Exchange, json_response
 from baton_router.apis.responses.store import ResponseStore
-from baton_router.service import Call, Fleet, Service
+from baton_router.intake.service import Call, Fleet, Service
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError

@@ -7,9 +7,9 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from baton_router.apis.chat.request import ChatBody, Message, conversation_of
-from baton_router.apis.exchange import Exchange
-from baton_router.request import Conversation, Texts, check_token_ids
-from baton_router.service import Service
+from baton_router.apis.http_request import Exchange
+from baton_router.intake.request import Conversation, Texts, check_token_ids
+from baton_router.intake.service import Service
 from baton_shared.errors import RequestError
 
 

@@ -6,7 +6,7 @@ import time
 
 from redis.exceptions import RedisError
 
-from baton_router.fleet.roster import Roster
+from baton_router.fleet.registry import Roster
 from baton_shared.messages import differences
 from baton_shared.signing import SignatureError
 from baton_shared.table import CHANGES_PER_READ, HEARTBEAT_SECONDS, Change, Model, TableReader, split_hints

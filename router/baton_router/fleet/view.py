@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from baton_router.fleet.affinity import Affinity
-from baton_router.placement import Group
+from baton_router.placement.scoring import Group
 from baton_shared.messages import CacheFormat, Role, Serving, Status, differences
 
 log = logging.getLogger(__name__)

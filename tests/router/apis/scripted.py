@@ -15,8 +15,8 @@ from aiohttp import web
 from redis.asyncio import Redis
 
 from baton_router.apis.routes import add_routes
+from baton_router.intake.tenants import Tenants
 from baton_router.settings import RouterSettings
-from baton_router.tenants import Tenants
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.messages import Output
 from baton_shared.sampling import Logprobs

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from baton_router.apis.chat.reply import ChatReply
 from baton_router.apis.chat.request import ChatBody, adapt
-from baton_router.apis.exchange import Exchange
+from baton_router.apis.http_request import Exchange
 
 
 async def create(exchange: Exchange) -> web.StreamResponse:

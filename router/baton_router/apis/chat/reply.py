@@ -3,13 +3,13 @@
 import secrets
 from typing import Any
 
-from baton_router.answer import Answer, Delta
 from baton_router.apis.chat.request import ChatBody
 from baton_router.apis.choices import ChoicesReply
-from baton_router.apis.exchange import Exchange, data_event
+from baton_router.apis.http_request import Exchange, data_event
 from baton_router.apis.logprobs import logprob_entries
-from baton_router.apis.turns import tool_call
-from baton_router.parsing.events import Reasoning, Text
+from baton_router.intake.turns import tool_call
+from baton_router.output.events import Reasoning, Text
+from baton_router.output.request_output import Answer, Delta
 
 
 class ChatReply(ChoicesReply):

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from baton_router.apis.body import Unsupported, convert
 from baton_router.apis.choices import ChoicesBody
 from baton_router.apis.fields import Effort, Name, effort_controls
-from baton_router.apis.turns import Images, Part, content_of, tool_call
-from baton_router.parsing.wishes import Wishes
-from baton_router.request import Budget, Conversation, NumLogprobs, Request
+from baton_router.constraints.requested import Wishes
+from baton_router.intake.body import Unsupported, convert
+from baton_router.intake.request import Budget, Conversation, NumLogprobs, Request
+from baton_router.intake.turns import Images, Part, content_of, tool_call
 from baton_shared.errors import RequestError
 
 

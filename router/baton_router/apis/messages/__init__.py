@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from baton_router.apis.exchange import Exchange
+from baton_router.apis.http_request import Exchange
 from baton_router.apis.messages.reply import MessagesReply
 from baton_router.apis.messages.request import CountBody, MessagesBody, adapt, conversation_of
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from baton_router.answer import Answer, Delta, Finish
 from baton_router.apis.errors import anthropic_error
-from baton_router.apis.exchange import named_event
-from baton_router.parsing.events import Event, Reasoning, Text, ToolCall
+from baton_router.apis.http_request import named_event
+from baton_router.output.events import Event, Reasoning, Text, ToolCall
+from baton_router.output.request_output import Answer, Delta, Finish
 from baton_shared.errors import RequestError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

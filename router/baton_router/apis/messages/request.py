@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from baton_router.apis.body import Unsupported, convert
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, thinking_controls
-from baton_router.apis.turns import Images, Part, Turns, as_content, content_of, function_tool, text_of, texts_of
-from baton_router.parsing.wishes import Wishes
-from baton_router.request import Budget, Conversation, Request, Stops
+from baton_router.constraints.requested import Wishes
+from baton_router.intake.body import Unsupported, convert
+from baton_router.intake.request import Budget, Conversation, Request, Stops
+from baton_router.intake.turns import Images, Part, Turns, as_content, content_of, function_tool, text_of, texts_of
 from baton_shared.errors import RequestError
 
 # Claude Code begins its system prompt with this line. It changes with every request, which would defeat the cache.

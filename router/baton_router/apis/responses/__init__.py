@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from baton_router.apis.exchange import Exchange
+from baton_router.apis.http_request import Exchange
 from baton_router.apis.responses.reply import ResponsesReply
 from baton_router.apis.responses.request import ResponsesBody, adapt
 from baton_router.apis.responses.store import ResponseStore

@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from baton_router.answer import Answer, Delta
 from baton_router.apis.errors import responses_error
-from baton_router.apis.exchange import Exchange, named_event
+from baton_router.apis.http_request import Exchange, named_event
 from baton_router.apis.logprobs import logprob_entries
 from baton_router.apis.responses.request import Adapted, Item, ResponsesBody, extend
 from baton_router.apis.responses.store import ResponseStore
 from baton_router.apis.responses.tools import custom_input
-from baton_router.parsing.events import Reasoning, Text, ToolCall
+from baton_router.output.events import Reasoning, Text, ToolCall
+from baton_router.output.request_output import Answer, Delta
 from baton_shared.errors import RequestError
 from baton_shared.messages import Output
 

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from baton_router.apis.body import Unsupported, convert
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, effort_controls
 from baton_router.apis.responses.tools import Toolbox, custom_arguments, function_name
-from baton_router.apis.turns import Images, Part, Turns, content_of, texts_of
-from baton_router.parsing.wishes import Wishes
-from baton_router.request import Budget, NumLogprobs, Request
+from baton_router.constraints.requested import Wishes
+from baton_router.intake.body import Unsupported, convert
+from baton_router.intake.request import Budget, NumLogprobs, Request
+from baton_router.intake.turns import Images, Part, Turns, content_of, texts_of
 from baton_shared.errors import RequestError
 
 # What OpenAI's own tools leave in a history. The tools are left out, and so is this.

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from baton_router.apis.body import convert
 from baton_router.apis.fields import Name
-from baton_router.apis.turns import function_tool
+from baton_router.intake.body import convert
+from baton_router.intake.turns import function_tool
 from baton_shared.errors import RequestError
 
 # A custom tool takes free text. To the model it is a function of one string.

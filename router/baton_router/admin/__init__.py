@@ -1,0 +1,1 @@
+"""What operators use: health, metrics, the /admin routes and the console."""

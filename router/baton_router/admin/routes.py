@@ -1,0 +1,105 @@
+"""The routes for operators and their machines: health, metrics and /admin."""
+
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from baton_router import metrics
+from baton_router.admin.scaling import Scale, scale
+from baton_router.apis.http_request import json_response
+from baton_router.apis.routes import error_response
+from baton_router.dispatch.dispatcher import Dispatcher
+from baton_router.fleet.registry import Roster
+from baton_router.intake.body import decode, receive
+from baton_router.intake.tenants import Tenants
+from baton_shared.errors import RequestError
+
+Body = TypeVar("Body")
+
+
+class _ResetBody(msgspec.Struct, forbid_unknown_fields=True):
+    tenant: str | None = None
+
+
+class _DrainBody(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+
+
+class Operations:
+    def __init__(self, roster: Roster, dispatcher: Dispatcher, tenants: Tenants) -> None:
+        self.is_draining = False
+        self._roster = roster
+        self._dispatcher = dispatcher
+        self._tenants = tenants
+        self._export_metrics = make_aiohttp_handler(metrics.registry())
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", _answering(self._health)),
+            web.get("/ready", _answering(self._ready)),
+            web.get("/metrics", _answering(self._metrics)),
+            web.get("/admin/fleet", _answering(self._fleet)),
+            web.post("/admin/cache/reset", _answering(self._reset_cache)),
+            web.post("/admin/drain", _answering(self._drain)),
+            web.post("/admin/scale", _answering(self._scale)),
+        ]
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        if self.is_draining or not self._roster.view.cohorts:
+            raise RequestError("The router is draining." if self.is_draining else "No worker is ready.", status=503)
+        return json_response({"status": "ready"})
+
+    async def _metrics(self, request: web.Request) -> web.StreamResponse:
+        if not self._tenants.is_admin(request):
+            self._tenants.identify(request)
+        response: web.StreamResponse = await self._export_metrics(request)
+        return response
+
+    async def _fleet(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        workers = [
+            {"name": link.name, "role": link.role, **msgspec.structs.asdict(link.status)}
+            for link in sorted(self._roster.links.values(), key=lambda link: link.name)
+            if link.status
+        ]
+        return json_response({"workers": workers})
+
+    async def _reset_cache(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        name = (await _read(request, _ResetBody, 'no body, or {"tenant": NAME}')).tenant
+        tenant = None if name is None else self._tenants.resolve(name)
+        return json_response({"workers": await self._dispatcher.reset_cache(tenant)})
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        name = (await _read(request, _DrainBody, '{"name": NAME}')).name
+        await self._dispatcher.drain(name)
+        return json_response({"workers": [name]})
+
+    async def _scale(self, request: web.Request) -> web.Response:
+        self._tenants.require_admin(request)
+        return json_response({"workers": await scale(await _read(request, Scale, '{"role": ROLE, "count": N}'))})
+
+
+async def _read(request: web.Request, shape: type[Body], example: str) -> Body:
+    data = await receive(request)
+    try:
+        return decode(data or b"{}", shape)
+    except RequestError as error:
+        raise RequestError(f"{error.message} Send {example}.", param=error.param) from error
+
+
+def _answering(handler: Handler) -> Handler:
+    async def answer(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except RequestError as error:
+            return error_response(error)
+
+    return answer

@@ -1,0 +1,109 @@
+"""Writing a grammar in llguidance's dialect of Lark.
+
+Its lexer is greedy and never backs up, so free text and the marker that ends it have to be one terminal, unless
+that marker is a special token.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from baton_router.constraints.schemas import SchemaError
+from baton_shared.rendering.marks import any_of
+
+MAX_BYTES = 2**19
+ANY_TEXT = "/(?s:.*)/"
+NOTHING = '""'
+
+_ANY_BYTES = r"~/[^\s\S]/"
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}  # unbounded, a model can write whitespace for ever
+_PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n {0,9}\d+ \| .*", re.DOTALL)
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def either(options: Iterable[str], joint: str = " | ") -> str:
+    return f"({joint.join(options)})"
+
+
+def text_without(texts: Iterable[str]) -> str:
+    """A terminal's body, for any text that holds none of these."""
+    found = " | ".join(map(literal, sorted(set(texts))))
+    # With any bytes at the end, not any text, llguidance sees at once that a match is lost, and does not search on.
+    return f"({ANY_TEXT} & ~({ANY_TEXT} ({found}) {_ANY_BYTES}))" if found else ANY_TEXT
+
+
+def json_source(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
+
+
+def check(grammar: str) -> None:
+    """Raise unless llguidance enforces all of the grammar."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    for message in messages:
+        if failed or not message.startswith("no tokenizer"):  # token ids are the worker's to check
+            raise SchemaError(" ".join(_PLACE_IN_GRAMMAR.sub("", message).split())[:300])
+
+
+class Lark:
+    """A grammar in the making. Each method returns an expression for use in a rule."""
+
+    def __init__(self, atomic_ids: dict[str, int]) -> None:
+        self._atomic_ids = atomic_ids
+        self._atomic = any_of(atomic_ids)
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._num_bytes = 0
+
+    def reserve(self) -> str:
+        """The name of a rule that may refer to itself, to be defined later."""
+        self._lines.append("")
+        return f"r{len(self._lines) - 1}"
+
+    def define(self, name: str, body: str) -> str:
+        self._lines.append(f"{name}: {body}")
+        return name
+
+    def rule(self, body: str) -> str:
+        return self._named("r", body)
+
+    def terminal(self, body: str) -> str:
+        return self._named("T", body)
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.rule(json_source(schema))
+
+    def syntax(self, text: str, **slots: str) -> str:
+        """A family's own text, with its special tokens, and with an expression in place of each placeholder."""
+        parts = []
+        for piece in re.split(f"({any_of([*self._atomic_ids, *slots]).pattern})", text):
+            if piece in self._atomic_ids:
+                parts.append(f"<[{self._atomic_ids[piece]}]>")
+            elif piece:
+                parts.append(slots.get(piece) or literal(piece))
+        return " ".join(parts) or NOTHING
+
+    def until(self, text: str, end: str) -> str:
+        """Text that fits a terminal's body, and then the piece of syntax that ends it."""
+        plain = self._atomic.split(end)[0]
+        return f"{self.terminal(f'{text} {literal(plain)}')} {self.syntax(end[len(plain) :])}"
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def _named(self, prefix: str, body: str) -> str:
+        self._num_bytes += len(body)  # repeats count too, which bounds the work as well as the result
+        if self._num_bytes > MAX_BYTES:
+            raise SchemaError(f"its grammar is larger than {MAX_BYTES // 1024} KiB")
+        if (prefix, body) not in self._names:
+            self._names[prefix, body] = self.define(f"{prefix}{len(self._lines)}", body)
+        return self._names[prefix, body]

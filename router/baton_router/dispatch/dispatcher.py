@@ -1,0 +1,105 @@
+"""Where jobs enter the fleet."""
+
+import asyncio
+import random
+import secrets
+from functools import lru_cache
+from hashlib import sha256
+
+import msgspec
+
+from baton_router.dispatch.driver import FleetRun
+from baton_router.dispatch.interface import Job, Run
+from baton_router.fleet.link import Leg, Link
+from baton_router.fleet.registry import Roster
+from baton_router.placement.planner import Itinerary
+from baton_router.settings import RouterSettings
+from baton_shared.block_keys import root_key
+from baton_shared.errors import RequestError
+from baton_shared.messages import Drain, Reset, Start
+from baton_shared.signing import Keyring
+from baton_shared.table import Model
+
+_root_key = lru_cache(maxsize=1024)(root_key)
+
+
+class Dispatcher:
+    def __init__(self, settings: RouterSettings, roster: Roster, keyring: Keyring, model: Model) -> None:
+        self._settings = settings
+        self._roster = roster
+        self._keyring = keyring
+        self._model = model
+        self._draining = asyncio.Lock()
+        self._turn = random.getrandbits(16)  # routers start their rotations at different workers
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self._roster.view.max_model_len
+
+    async def start(self, job: Job) -> Run:
+        """Returns once the job is admitted, so that a refusal can still be an HTTP error."""
+        start = Start(
+            request_id=job.id,
+            caller_id=job.caller_id,
+            phase="both",
+            prompt=job.prompt.tobytes(),
+            outputs={choice: [] for choice in range(job.sampling.num_choices)},
+            sampling=job.sampling,
+            root=_root_key(self._keyring.current, self._model.config, job.tenant, job.cache_salt),
+            tenant=_tenant_tag(job.tenant),
+            priority=job.priority,
+            renderer=self._model.tokenizer_and_template,
+            controls=msgspec.json.encode(job.chat.controls) if job.chat else b"",
+            chat=msgspec.json.encode(job.chat) if job.chat and random.random() < self._settings.rerender_share else b"",
+        )
+        self._turn += 1
+        itinerary = Itinerary(
+            self._roster.view, start.root, job.prompt, self._turn, self._settings.disaggregate == "auto"
+        )
+        run = FleetRun(start, itinerary)
+        try:
+            await run.admitted()
+        except BaseException:
+            run.close()
+            raise
+        return run
+
+    async def reset_cache(self, tenant: str | None) -> list[str]:
+        """Empty every worker's cache, or one tenant's part of it. Returns the workers' names, once all have."""
+        links = [link for link in self._roster.links.values() if link.serving and not link.is_replaced]
+        if missed := await _tell(links, Reset(secrets.token_hex(16), None if tenant is None else _tenant_tag(tenant))):
+            raise RequestError(f"These workers are out of reach and were not reset: {', '.join(missed)}.", status=503)
+        return [link.name for link in links]
+
+    async def drain(self, name: str) -> None:
+        """Returns once the worker takes no new request."""
+        async with self._draining:  # or two drains at once could each count on the other's worker
+            states = {link: link.status.state for link in self._roster.links.values() if link.status}
+            links = [link for link in states if link.name == name]
+            if not links:
+                raise RequestError("No worker in reach has this name. `baton status` lists them.", status=404)
+            if all(link in links for link, state in states.items() if state == "ready"):
+                raise RequestError(f"Draining {name} would leave no ready worker. Add another first.", status=409)
+            if await _tell(links, Drain(secrets.token_hex(16))):
+                raise RequestError(f"{name} is starting or out of reach. Try again shortly.", status=503)
+
+
+async def _tell(links: list[Link], command: Reset | Drain) -> list[str]:
+    """Waits for each worker's answer. Returns the names of those that did not obey."""
+    changed = asyncio.Event()
+    legs = {link: Leg(command.request_id, changed) for link in links if link.status}
+    try:
+        for link, leg in legs.items():
+            link.begin(leg, command)
+        while not all(leg.is_accepted or leg.error for leg in legs.values()):
+            await changed.wait()
+            changed.clear()
+    finally:
+        for link, leg in legs.items():
+            link.end(leg, cancel=False)
+    return [link.name for link in links if link not in legs or not legs[link].is_accepted]
+
+
+@lru_cache(maxsize=1024)
+def _tenant_tag(tenant: str) -> bytes:
+    return sha256(tenant.encode(errors="surrogatepass")).digest()[:16] if tenant else b""

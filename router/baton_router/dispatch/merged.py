@@ -1,0 +1,39 @@
+"""Reads several runs as one, for a request with several prompts."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from baton_router.dispatch.interface import Run
+from baton_shared.messages import Output
+
+
+class Batch:
+    """Has the methods of a `Run`. Choice `c` of run `r` is its choice `r * num_choices + c`."""
+
+    def __init__(self, runs: Sequence[Run], num_choices: int) -> None:
+        self._runs = runs
+        self._num_choices = num_choices
+        self._reads = {asyncio.create_task(run.outputs()): index for index, run in enumerate(runs)}
+
+    async def outputs(self) -> list[Output]:
+        merged: list[Output] = []
+        while self._reads and not merged:
+            done, _ = await asyncio.wait(self._reads, return_when=asyncio.FIRST_COMPLETED)
+            for read in done:
+                index = self._reads.pop(read)
+                if outputs := read.result():
+                    merged += [replace(each, choice=index * self._num_choices + each.choice) for each in outputs]
+                    self._reads[asyncio.create_task(self._runs[index].outputs())] = index
+        return merged
+
+    def stop(self, choice: int) -> None:
+        index, own_choice = divmod(choice, self._num_choices)
+        self._runs[index].stop(own_choice)
+
+    def close(self) -> None:
+        for read in self._reads:
+            read.cancel()
+        for run in self._runs:
+            run.close()

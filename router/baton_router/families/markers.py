@@ -1,0 +1,40 @@
+"""Finding a family's markers in text that arrives in pieces, and its special tokens in a tokenizer."""
+
+import re
+
+from tokenizers import Tokenizer
+
+from baton_router.families.syntax import Family
+from baton_shared.rendering.marks import any_of, prefixes
+
+
+class Markers:
+    def __init__(self, family: Family, tokenizer: Tokenizer) -> None:
+        spelling = family.spelling
+        used = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.content in spelling}
+        special = {token.content: i for i, token in used.items() if token.special}
+        self.special_ids = frozenset(special.values())
+        # llguidance never takes these tokens for text, so a grammar has to name them by id.
+        self.atomic_ids = special | {t.content: i for i, t in used.items() if re.fullmatch("<.*>", t.content)}
+
+        markers = {*family.markers, *special}
+        self._beginnings = prefixes(markers)
+        self._special = any_of(special)
+        whole, begun = any_of(markers).pattern, any_of(self._beginnings).pattern
+        self._whole = re.compile(f"({whole})")  # with a group, `split` keeps the markers
+        self._whole_or_begun = re.compile(rf"({begun}\Z|{whole})")
+        self.may_be_in = any_of({marker[0] for marker in markers}).search
+
+    def split(self, text: str) -> tuple[list[str], str]:
+        """Plain text and markers by turns, and then the end of the text if it could still grow into a marker."""
+        pieces = self._whole_or_begun.split(text)
+        if len(pieces) > 1 and not pieces[-1] and pieces[-2] in self._beginnings:
+            return pieces[:-2], pieces[-2]
+        return pieces, ""
+
+    def split_last(self, text: str) -> list[str]:
+        """Plain text and markers by turns, when no more will come."""
+        return self._whole.split(text)
+
+    def without_special(self, text: str) -> str:
+        return self._special.sub("", text)

@@ -1,0 +1,1 @@
+"""Takes a request in: identifies its tenant, reads its body, and renders it to token ids."""

@@ -1,0 +1,1 @@
+"""Turns tokens back into text, and sorts that text into reasoning, answer and tool calls."""

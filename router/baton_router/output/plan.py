@@ -1,0 +1,134 @@
+"""How one request's replies are read and constrained."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+from tokenizers import Tokenizer
+
+from baton_router.constraints.grammar import reply_grammar
+from baton_router.constraints.requested import Wishes
+from baton_router.families.known import GPT_OSS, UNKNOWN, detect_family
+from baton_router.families.markers import Markers
+from baton_router.output.calls import CallReader, Tools
+from baton_router.output.parser import ChannelParser, Expected, ReplyParser, Start
+from baton_shared.errors import RequestError
+from baton_shared.rendering.chat import Chat
+
+logger = logging.getLogger(__name__)
+
+_NUM_TAIL_TOKENS = 40  # enough for any marker, even at one byte a token
+
+
+class _Template:
+    """All that follows from a chat template and a tokenizer alone."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.family = detect_family(source)
+        self.markers = Markers(self.family, tokenizer)
+        self.reader = CallReader(self.family.calls)
+        self._has_warned = False
+
+    def warn_of_unknown_syntax(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "This chat template's tool-call syntax is not known, so with tool_choice auto the model's calls "
+                "come back as text. Set tool_choice to required or to a tool's name, or see docs/tools.md."
+            )
+
+
+_template = lru_cache(maxsize=64)(_Template)
+
+
+class ReplyPlan:
+    """Cheap to make. Raises `RequestError` for wishes that cannot be met. `chat` is None for a bare completion."""
+
+    def __init__(
+        self, wishes: Wishes, tokenizer: Tokenizer, template_source: str, chat: Chat | None, prompt: Sequence[int]
+    ) -> None:
+        self._wishes = wishes
+        self._template = template = _template(template_source, tokenizer)
+        self._tokenizer, self._prompt, self._chat = tokenizer, prompt, chat
+        self._tools = _callable_tools(chat, wishes)
+        self._is_plain = not self._tools and template.family.reasoning is None
+
+        # The special tokens that the detokenizer must pass on. None of them gets past the parser.
+        self.kept_ids = frozenset[int]() if self._is_plain else template.markers.special_ids
+        is_strict = any(tool.get("strict") for tool in self._tools.values())
+        limits_calls = bool(self._tools) and (is_strict or wishes.tool_names is not None)
+        self.constrained = wishes.schema is not None or wishes.tool_choice == "required" or limits_calls
+
+        if template.family.calls is UNKNOWN and self._tools and wishes.tool_choice == "auto" and wishes.schema is None:
+            if limits_calls:
+                raise RequestError(
+                    "This model's tool-call syntax is not known, so strict or allowed tools cannot be enforced with "
+                    "tool_choice auto. Set tool_choice to required or to a tool's name.",
+                    param="tool_choice",
+                )
+            template.warn_of_unknown_syntax()
+        if self.constrained and self._expected.prefilled and self._expected.start is not Start.REASONING:
+            raise RequestError(
+                "A prefilled answer cannot be combined with a response format, a forced call or strict tools. "
+                "Remove the last assistant message.",
+                param="messages",
+            )
+
+    def parser(self) -> ReplyParser | None:
+        """A parser for one choice, or None if all of the reply is text."""
+        if self._is_plain:
+            return None
+        return (ChannelParser if self._template.family.calls is GPT_OSS else ReplyParser)(self._expected)
+
+    def grammar(self) -> str:
+        """The checked grammar of a constrained reply. Call it in a thread. Raises `RequestError`."""
+        return reply_grammar(self._expected, self._wishes)
+
+    @cached_property
+    def _expected(self) -> Expected:
+        template, wishes, prefill = self._template, self._wishes, _prefill(self._chat)
+        is_named = wishes.tool_choice == "required" and len(wishes.tool_names or ()) == 1
+        return Expected(
+            family=template.family,
+            markers=template.markers,
+            reader=template.reader,
+            start=self._start(prefill),
+            prefilled=bool(prefill),
+            tools=self._tools,
+            one_call=is_named or not wishes.parallel_calls or template.family.calls.between is None,
+            is_json=wishes.schema is not None,
+        )
+
+    def _start(self, prefill: str) -> Start:
+        syntax = self._template.family.reasoning
+        if syntax is None or self._chat is None:
+            return Start.ANSWER
+        if prefill:
+            is_open = prefill.lstrip().startswith(syntax.open) and syntax.close not in prefill
+            return Start.REASONING if is_open else Start.ANSWER
+        tail = self._tokenizer.decode(list(self._prompt[-_NUM_TAIL_TOKENS:]), skip_special_tokens=False).rstrip()
+        if tail.endswith(syntax.open):
+            return Start.REASONING
+        # With gpt-oss, what closes reasoning also ends every prompt.
+        is_closed = tail.endswith(syntax.close) and self._template.family.calls is not GPT_OSS
+        controls = self._chat.controls.values
+        is_off = controls.get("enable_thinking", controls.get("thinking")) is False
+        return Start.ANSWER if is_closed or is_off else Start.FREE
+
+
+def _prefill(chat: Chat | None) -> str:
+    if chat is None or not chat.controls.values.get("continue_final_message"):
+        return ""
+    content = chat.messages[-1].get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _callable_tools(chat: Chat | None, wishes: Wishes) -> Tools:
+    if wishes.tool_choice == "none":
+        return {}
+    tools = {tool["function"]["name"]: tool["function"] for tool in (chat.tools if chat else [])}
+    if unknown := (wishes.tool_names or frozenset()) - tools.keys():
+        raise RequestError(f"tool_choice names {min(unknown)!r:.100}, which is not in tools.", param="tool_choice")
+    if wishes.tool_choice == "required" and (not tools or wishes.tool_names == frozenset()):
+        raise RequestError("tool_choice requires a call, but there is no tool to call. Add one.", param="tool_choice")
+    return tools

@@ -1,0 +1,165 @@
+"""The one stream of output: a run's tokens become deltas, which every API formats, streamed or not."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from baton_router.dispatch.interface import Job, Run
+from baton_router.dispatch.merged import Batch
+from baton_router.output.detokenizer import Detokenizer
+from baton_router.output.events import Event, Reasoning, Text, ToolCall
+from baton_router.output.parser import ReplyParser
+from baton_router.output.stops import StopStrings
+from baton_shared.errors import RequestError
+from baton_shared.messages import Output
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None = None
+
+
+class Delta(Struct, gc=False):
+    """What some tokens add to one choice. Text that is held back comes with a later token."""
+
+    choice: int
+    tokens: list[Output]
+    events: list[Event]
+    finish: Finish | None = None
+    parts: "list[Delta] | None" = None  # in a total with logprobs: each token's delta, to tell what the token wrote
+
+
+class Choice(Struct, gc=False):
+    """Reads one choice's tokens: into text, up to any stop string, then apart into reasoning, answer and calls."""
+
+    detokenizer: Detokenizer
+    stops: StopStrings | None
+    parser: ReplyParser | None
+    kept_ids: frozenset[int]  # stop tokens have no text, but for these, which the parser reads
+    min_tokens: int
+
+    num_tokens: int = 0
+    num_reasoning_tokens: int = 0
+    has_called: bool = False
+    ended: bool = False
+
+    def add(self, output: Output, delta: Delta) -> None:
+        """Read one more token into `delta`."""
+        self.num_tokens += 1
+        delta.tokens.append(output)
+        reason = output.finish_reason
+        silent = reason == "stop" and output.token_id not in self.kept_ids
+        text = "" if silent else self.detokenizer.add(output.token_id)
+        if reason:
+            text += self.detokenizer.end()
+
+        stop_string = None
+        if self.stops and self.num_tokens > self.min_tokens:
+            text = self.stops.add(text)
+            if stop_string := self.stops.found:
+                reason = "stop"
+            elif reason:
+                text += self.stops.end()
+
+        if self.parser is None:
+            if text:
+                delta.events.append(Text(text))
+        else:
+            events = self.parser.feed(text)
+            if self.parser.done:
+                reason = "stop"
+            if reason:
+                events = events + self.parser.finish()
+            for event in events:
+                if isinstance(event, Reasoning):
+                    self.num_reasoning_tokens = self.num_tokens
+                elif isinstance(event, ToolCall):
+                    self.has_called = True
+            delta.events += events
+
+        if reason:
+            self.ended = True
+            delta.finish = Finish("tool_calls") if self.has_called and reason == "stop" else Finish(reason, stop_string)
+
+
+class Answer:
+    """All choices of a request that the fleet has admitted, numbered through its prompts. Its holder closes it."""
+
+    def __init__(self, jobs: Sequence[Job], runs: Sequence[Run], choices: Sequence[Choice]) -> None:
+        self.jobs = jobs
+        self.runs = runs
+        self.choices = choices
+        self.num_open = len(choices)
+        self._source = runs[0] if len(runs) == 1 else Batch(runs, jobs[0].sampling.num_choices)
+
+    async def deltas(self) -> list[Delta]:
+        """Wait for the next step, while `num_open`. Safe to cancel.
+
+        A choice's tokens that come together share a delta, unless they have logprobs, which belong to a token's text.
+        """
+        outputs = await self._source.outputs()
+        if not outputs:
+            raise RequestError("The answer broke off before its end. Try again.", status=502)
+        deltas: list[Delta] = []
+        for output in outputs:
+            choice = self.choices[output.choice]
+            if choice.ended:
+                continue
+            if not deltas or deltas[-1].choice != output.choice or output.logprobs:
+                deltas.append(Delta(output.choice, [], []))
+            choice.add(output, deltas[-1])
+            if choice.ended:
+                self.num_open -= 1
+                if not output.finish_reason:
+                    self._source.stop(output.choice)
+        for delta in deltas:
+            if len(delta.events) > 1:
+                delta.events = _joined(delta.events)
+        return deltas
+
+    async def whole(self) -> list[Delta]:
+        """Wait for the end. One delta for each choice, in order."""
+        with_logprobs = self.jobs[0].sampling.num_logprobs is not None
+        totals = [Delta(index, [], [], parts=[] if with_logprobs else None) for index in range(len(self.choices))]
+        while self.num_open:
+            for delta in await self.deltas():
+                total = totals[delta.choice]
+                total.tokens += delta.tokens
+                total.events += delta.events
+                total.finish = delta.finish
+                if total.parts is not None:
+                    total.parts.append(delta)
+        for total in totals:
+            total.events = _joined(total.events)
+        return totals
+
+    def close(self) -> None:
+        self._source.close()
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(len(job.prompt) for job in self.jobs)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(run.num_cached_tokens for run in self.runs)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return sum(choice.num_tokens for choice in self.choices)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return sum(choice.num_reasoning_tokens for choice in self.choices)
+
+
+def _joined(events: list[Event]) -> list[Event]:
+    joined: list[Event] = []
+    for kind, group in itertools.groupby(events, type):
+        if kind is ToolCall:
+            joined += group
+        else:
+            joined.append(kind("".join([event.text for event in group if not isinstance(event, ToolCall)])))
+    return joined

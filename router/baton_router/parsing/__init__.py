@@ -1,1 +1,0 @@
-"""A reply's structure: reasoning, tool calls and JSON, read from its text or enforced by a grammar."""

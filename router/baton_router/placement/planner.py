@@ -1,0 +1,95 @@
+"""Where one job goes: applies placement to the fleet as it is now, a phase at a time. No I/O."""
+
+from array import array
+from typing import Generic, Literal
+
+from msgspec import Struct
+
+from baton_router.fleet.view import Cohort, M, View
+from baton_router.placement.scoring import Group, Placement, Prompt, place
+from baton_shared.block_keys import Chain
+
+# With `--disaggregate auto`, a generation worker computes this much of a prompt itself.
+AUTO_TOKENS = 256
+
+# "alone" is unsplit for want of a worker in the other role.
+Mode = Literal["split", "auto", "alone"]
+
+
+class Route(Struct, Generic[M], frozen=True):
+    mode: Mode
+    cohort: Cohort[M]
+    generation: Placement[M]
+
+
+class Itinerary(Generic[M]):
+    def __init__(self, view: View[M], root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool) -> None:
+        self.weights: str | None = None  # set once an answer has begun, since it has to stay on them
+        self.avoided: set[M] = set()  # full workers
+        self.suspects: set[M] = set()  # workers that failed on the job, and get it again only if no other can
+        self._view = view
+        self._root = root
+        self._prompt = prompt
+        self._turn = turn
+        self._may_skip_context = may_skip_context
+        self._chains: dict[int, Chain] = {}  # by block size
+        self._hints: dict[int, list[bytes]] = {}
+
+    def route(self) -> Route[M] | None:
+        """The generation worker, and whether it does both phases. None if no worker is left to try."""
+        cohorts = [cohort for cohort in self._view.cohorts if self.weights in (None, cohort.format.weights)]
+        cohorts = [cohort for cohort in cohorts if cohort.generation] or cohorts
+        routes = [route for cohort in cohorts if (route := self._route_in(cohort))]
+        # Cohorts take turns when they tie.
+        return min(routes[:: 1 if self._turn % 2 else -1], key=lambda route: route.generation.seconds, default=None)
+
+    def context(self, route: Route[M]) -> Placement[M] | None:
+        """Asked only once the generation worker has admitted the job, so that it sees the latest load."""
+        cohort = next((cohort for cohort in self._view.cohorts if cohort.format == route.cohort.format), None)
+        if cohort and (group := self._allowed(cohort.context)):
+            return place(self._match(cohort), group, cohort.everyone, self._turn, computes=True, generates=False)
+        return None
+
+    def expect(self, route: Route[M], placement: Placement[M]) -> None:
+        """Note that a worker is about to have the prompt. Of what it fetches, the source remains the better source."""
+        hints = self._hints[route.cohort.format.block_size]
+        first = (len(self._prompt) - placement.num_to_compute) // route.cohort.format.block_size
+        self._view.affinity.expect(placement.worker.slot, hints[min(first, len(hints) - 1) :])
+
+    def expect_answer(self, worker: M, token_ids: list[int]) -> None:
+        """Note that a worker has computed these after the prompt. An agent's next turn comes before the table knows."""
+        if worker.serving and (chain := self._chains.get(size := worker.serving.format.block_size)):
+            num_blocks, num_left = divmod(len(self._prompt), size)
+            if num_left + len(token_ids) >= size:
+                rest = self._prompt[num_blocks * size :] + array("I", token_ids)
+                self._view.affinity.expect(worker.slot, Chain(chain.key(num_blocks), rest, size).hints())
+
+    def avoid(self, worker: M) -> None:
+        """A worker has refused the job, so it is not about to have the prompt after all."""
+        self.avoided.add(worker)
+        for hints in self._hints.values():
+            self._view.affinity.withdraw(worker.slot, hints)
+
+    def _route_in(self, cohort: Cohort[M]) -> Route[M] | None:
+        group = self._allowed(cohort.generation or cohort.context)
+        if not group:
+            return None
+        prompt, can_split = self._match(cohort), bool(cohort.context and cohort.generation)
+        if self._may_skip_context or not can_split:
+            both = place(prompt, group, cohort.everyone, self._turn, computes=True, generates=True)
+            if not can_split or both.num_to_compute <= AUTO_TOKENS:
+                return Route("auto" if can_split else "alone", cohort, both)
+        return Route("split", cohort, place(prompt, group, cohort.everyone, self._turn, computes=False, generates=True))
+
+    def _allowed(self, group: Group[M]) -> Group[M]:
+        if not (self.avoided or self.suspects):
+            return group
+        allowed = [worker for worker in group.workers if worker not in self.avoided]
+        return Group([worker for worker in allowed if worker not in self.suspects] or allowed)
+
+    def _match(self, cohort: Cohort[M]) -> Prompt:
+        size = cohort.format.block_size
+        if size not in self._hints:
+            self._chains[size] = Chain(self._root, self._prompt, size)
+            self._hints[size] = self._chains[size].hints()
+        return Prompt(len(self._prompt), size, self._view.affinity.match(self._hints[size]))

@@ -1,1 +1,0 @@
-"""Tokens back into text, one token at a time."""

@@ -1,0 +1,126 @@
+import random
+from array import array
+
+from baton_router.fleet.affinity import Affinity
+from baton_router.fleet.view import Member, View
+from baton_router.placement.planner import Itinerary
+from baton_router.placement.scoring import Group, Prompt, place
+from baton_shared.messages import CacheFormat, Serving, Status
+
+BLOCK = 64
+
+
+def member(slot, role="generation", weights="w", **status):
+    worker = Member(f"{role}-{slot}", role, slot)
+    worker.serving = Serving(CacheFormat(weights, "float32", BLOCK, ()), 8192, 30)
+    worker.hear(Status("ready", **{"compute_rate": 1000.0, "fetch_rate": 20_000.0} | status))
+    return worker
+
+
+def placed(workers, matches, turn=0, computes=True, generates=False):
+    group = Group(workers)
+    return place(Prompt(100 * BLOCK, BLOCK, matches), group, group, turn, computes=computes, generates=generates)
+
+
+def test_the_longest_match_wins_among_idle_workers():
+    best = placed([member(slot) for slot in range(3)], [(90, 0b010), (40, 0b100)])
+    assert (best.worker.slot, best.num_local, best.num_to_compute, best.source) == (1, 90 * BLOCK, 10 * BLOCK, None)
+
+
+def test_a_long_queue_sends_the_request_to_a_worker_that_fetches_the_prefix():
+    best = placed([member(0, queued_tokens=50_000), member(1)], [(90, 0b01)])
+    assert (best.worker.slot, best.source.slot, best.num_to_compute) == (1, 0, 10 * BLOCK)
+
+
+def test_a_prefix_is_computed_where_fetching_is_much_slower():
+    best = placed([member(0, queued_tokens=50_000, fetch_rate=100.0), member(1, fetch_rate=100.0)], [(90, 0b01)])
+    assert (best.worker.slot, best.source, best.num_to_compute) == (1, None, 100 * BLOCK)
+
+
+def test_a_queue_is_judged_by_its_workers_rate():
+    workers = [member(0, queued_tokens=1000, compute_rate=100.0), member(1, queued_tokens=4000, compute_rate=1000.0)]
+    assert placed(workers, []).worker.slot == 1
+
+
+def test_idle_workers_take_turns_whatever_their_measured_rates():
+    workers = [member(slot, compute_rate=rate) for slot, rate in enumerate([900.0, 1100.0, None])]
+    assert [placed(workers, [], turn).worker.slot for turn in range(3)] == [0, 1, 2]
+
+
+def test_generation_goes_to_the_worker_with_fewer_sequences():
+    assert placed([member(0, running=9), member(1, running=2)], [], computes=False, generates=True).worker.slot == 1
+
+
+def test_the_holder_is_found_in_a_fleet_of_a_thousand():
+    workers = [member(slot) for slot in range(1000)]
+    assert {
+        placed(workers, [(90, 1 << 777), (1, 2**1000 - 1 - (1 << 777))], turn).worker.slot for turn in range(50)
+    } == {777}
+
+
+def test_the_phases_go_to_like_workers_and_an_answer_stays_on_its_weights():
+    view = View()
+    view.regroup([member(0, "context", "old"), member(1, "generation", "new"), member(2, "generation", "old")])
+    routes = {}
+    for weights in ("old", "new", "gone"):
+        itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+        itinerary.weights = weights
+        routes[weights] = (route := itinerary.route()) and (route.mode, route.generation.worker.slot)
+    assert routes == {"old": ("split", 2), "new": ("alone", 1), "gone": None}
+
+
+def test_the_mirror_matches_what_workers_hold():
+    draw, affinity = random.Random(0), Affinity()
+    hints = [bytes([number]) for number in range(12)]
+    held = {slot: set() for slot in range(70)}
+    for _ in range(2000):
+        slot, some = draw.choice([0, 1, 2, 69]), set(draw.sample(hints, draw.randint(0, 6)))
+        if draw.random() < 0.2:
+            held[slot] = some
+            affinity.replace(slot, some)
+        else:
+            evicted = {hint for hint in held[slot] - some if draw.random() < 0.8}
+            affinity.update(slot, some, evicted)
+            held[slot] = (held[slot] | some) - evicted
+        lengths = {slot: length for length, holders in affinity.match(hints) for slot in held if holders >> slot & 1}
+        assert lengths == {slot: max(some)[0] + 1 for slot, some in held.items() if some}
+
+
+def test_an_expectation_lapses_unless_the_worker_confirms_it():
+    affinity = Affinity()
+    affinity.expect(3, [b"a", b"b"])
+    assert affinity.match([b"a", b"b"]) == [(2, 0b1000)]
+    affinity.update(3, [b"a"], [])
+    for _ in range(11):
+        affinity.tick()
+    assert affinity.match([b"a", b"b"]) == [(1, 0b1000)]
+
+
+def test_a_job_leaves_a_worker_that_failed_on_it_if_there_is_another():
+    view, workers = View(), [member(0), member(1, running=50)]
+    view.regroup(workers)
+    itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+    chosen = []
+    for _ in range(3):
+        chosen.append(itinerary.route().generation.worker)
+        itinerary.suspects.add(chosen[-1])
+    assert chosen == [workers[0], workers[1], workers[0]]
+
+
+def test_the_next_turn_finds_an_answer_before_its_worker_reports_it():
+    view = View()
+    view.regroup(workers := [member(0), member(1)])
+    itinerary = Itinerary(view, bytes(32), array("I", range(100)), 0, may_skip_context=False)
+    itinerary.route()
+    itinerary.expect_answer(workers[1], list(range(100, 330)))
+    placed = Itinerary(view, bytes(32), array("I", range(340)), 0, may_skip_context=False).route().generation
+    assert (placed.worker, placed.num_to_compute) == (workers[1], 20)
+
+
+def test_a_worker_that_refused_a_prompt_is_no_source_for_it():
+    view = View()
+    view.regroup([member(0), member(1)])
+    itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+    itinerary.expect(route := itinerary.route(), route.generation)
+    itinerary.avoid(route.generation.worker)
+    assert itinerary.route().generation.num_to_compute == 200
