@@ -11,7 +11,7 @@ import aiohttp
 import psutil
 from msgspec import Struct
 
-from baton_deploy.router_client import RouterClient
+from baton_deploy.client.router_client import RouterClient
 from benchmarks.client import BenchmarkError, Client, Reply, open_session
 
 BATON = [sys.executable, "-m", "baton_deploy"]

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable
 from pathlib import Path
 
-from baton_deploy.private_redis import private_redis
+from baton_deploy.up.private_redis import private_redis
 from baton_router.fleet.view import Member, View
 from baton_router.placement.planner import Itinerary
 from baton_shared import table

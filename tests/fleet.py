@@ -19,8 +19,8 @@ from itertools import count
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_deploy import cli
-from baton_deploy.private_redis import find_server
+from baton_deploy.cli import main as cli
+from baton_deploy.up.private_redis import find_server
 from baton_worker.runner.simulator import Simulator
 
 SECRET = "a secret for tests only"

@@ -1,3 +1,3 @@
-from baton_deploy.cli import main
+from baton_deploy.cli.main import main
 
 main()

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from baton_deploy import cli
+from baton_deploy.cli import main as cli
 from tests.cluster.chart import CHART, EVERY_OPTION, as_arguments, container_of, pod_of, render
 from tests.cluster.tools import manual_example, needs, run
 

@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 
 import pytest
 
-from baton_deploy.private_redis import find_server
+from baton_deploy.up.private_redis import find_server
 from tests.cluster.chart import container_of, render
 from tests.cluster.tools import DEPLOY, fetch, needs, run, running
 from tests.fleet import SECRET, eventually

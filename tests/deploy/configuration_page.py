@@ -2,7 +2,7 @@
 
 import re
 
-from baton_deploy.flags import flags_of
+from baton_deploy.cli.flags import flags_of
 from baton_deploy.settings import ClientSettings, RenderSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.settings import MemberSettings

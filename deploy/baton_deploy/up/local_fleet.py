@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 
 import msgspec
 
-from baton_deploy.growth import next_worker
-from baton_deploy.layout import Layout
-from baton_deploy.own_router import client_of
-from baton_deploy.router_client import RouterError
-from baton_deploy.supervisor import Child, Program, Supervisor, stop
+from baton_deploy.client.router_client import RouterError
+from baton_deploy.processes.own_router import client_of
+from baton_deploy.processes.supervisor import Child, Program, Supervisor, stop
+from baton_deploy.up.growth import next_worker
+from baton_deploy.up.plan import Layout
 from baton_router.admin.scaling import Scale, Scaled
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings

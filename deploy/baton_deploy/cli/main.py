@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from baton_deploy import ERROR_PREFIX
-from baton_deploy.commands import COMMANDS, Command
-from baton_deploy.flags import add_flag, flags_of, read_flags
+from baton_deploy.cli.commands import COMMANDS, Command
+from baton_deploy.cli.flags import add_flag, flags_of, read_flags
+from baton_deploy.cli.settings_file import read_settings_file
 from baton_deploy.settings import FileSettings
-from baton_deploy.settings_file import read_settings_file
 from baton_shared.errors import StartupError
 from baton_shared.request_log import TIME_FORMAT
 

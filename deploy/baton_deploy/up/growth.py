@@ -7,7 +7,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton_deploy.layout import Layout
+from baton_deploy.up.plan import Layout
 from baton_shared.errors import StartupError
 from baton_shared.messages import Role
 from baton_worker.gpus import is_gpu

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Meta, Struct
 
-from baton_deploy.cli import parse
-from baton_deploy.commands import COMMANDS
-from baton_deploy.flags import add_flag, as_variables, flags_of, make_settings, read_flags
+from baton_deploy.cli.commands import COMMANDS
+from baton_deploy.cli.flags import add_flag, as_variables, flags_of, make_settings, read_flags
+from baton_deploy.cli.main import parse
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings

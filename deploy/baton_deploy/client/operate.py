@@ -9,7 +9,7 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_deploy.router_client import RouterClient, RouterError
+from baton_deploy.client.router_client import RouterClient, RouterError
 from baton_deploy.settings import ClientSettings, DrainSettings, ScaleSettings, StatusSettings
 from baton_shared.errors import StartupError
 from baton_shared.network import trusting

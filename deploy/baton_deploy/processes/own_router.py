@@ -7,7 +7,7 @@ import ssl
 from http import HTTPStatus
 from typing import Any
 
-from baton_deploy.router_client import RouterClient, RouterError
+from baton_deploy.client.router_client import RouterClient, RouterError
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 

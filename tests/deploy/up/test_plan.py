@@ -1,6 +1,6 @@
-from baton_deploy.flags import make_settings
-from baton_deploy.layout import Gpus, lay_out
+from baton_deploy.cli.flags import make_settings
 from baton_deploy.settings import UpSettings
+from baton_deploy.up.plan import Gpus, lay_out
 
 
 def layout_of(gpus=None, **values):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton_deploy.cli import parse
+from baton_deploy.cli.main import parse
 from baton_shared.errors import StartupError
 from tests.deploy.launches import BATON, SIMULATED, environment, is_running, launched, post, refusal
 from tests.fleet import eventually, free_port

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from baton_deploy.flags import Flag, flags_of, make_settings
+from baton_deploy.cli.flags import Flag, flags_of, make_settings
 from baton_deploy.settings import DrainSettings, RenderSettings, ScaleSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
@@ -36,7 +36,7 @@ class Command(Struct, frozen=True):
 def up(values: dict[str, Any]) -> None:
     """Run a Redis, a router and workers on this host."""
     _require_worker_extra(make_settings(WorkerSettings, values))
-    from baton_deploy.up import run
+    from baton_deploy.up.launch import run
 
     run(values)
 
@@ -45,7 +45,7 @@ def router(values: dict[str, Any]) -> None:
     """Run one router of a fleet."""
     settings, keyring = make_settings(RouterSettings, values), Keyring.from_environment()
     if settings.processes > 1:
-        from baton_deploy.router_processes import run
+        from baton_deploy.processes.router_processes import run
 
         asyncio.run(run(settings))
     else:
@@ -66,28 +66,28 @@ def worker(values: dict[str, Any]) -> None:
 
 def render(values: dict[str, Any]) -> None:
     """Show the prompt that a Chat Completions request becomes, and whether the next turn could reuse its cache."""
-    from baton_deploy.render import run
+    from baton_deploy.cli.render import run
 
     run(make_settings(RenderSettings, values), make_settings(RouterSettings, values))
 
 
 def status(values: dict[str, Any]) -> None:
     """Show a fleet's workers, their load and cache fill, and the hit rate."""
-    from baton_deploy import operate
+    from baton_deploy.client import operate
 
     operate.status(make_settings(StatusSettings, values))
 
 
 def scale(values: dict[str, Any]) -> None:
     """Start or drain workers of a running `baton up`, until a role has so many."""
-    from baton_deploy import operate
+    from baton_deploy.client import operate
 
     operate.scale(make_settings(ScaleSettings, values))
 
 
 def drain(values: dict[str, Any]) -> None:
     """Have a worker finish its requests and exit."""
-    from baton_deploy import operate
+    from baton_deploy.client import operate
 
     operate.drain(make_settings(DrainSettings, values))
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from urllib.parse import quote
 
-from baton_deploy.supervisor import Program
+from baton_deploy.processes.supervisor import Program
 from baton_shared.errors import StartupError
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from baton_deploy.cli import parse
+from baton_deploy.cli.main import parse
 from baton_shared.errors import StartupError
 
 FILE = """\

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from transformers import AutoTokenizer
 
-from baton_deploy.cli import parse
+from baton_deploy.cli.main import parse
 from baton_shared.errors import StartupError
 from tests.deploy.launches import BATON, environment
 from tests.templates import model_folder, real_template

@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from baton_deploy.flags import as_variables, make_settings
+from baton_deploy.cli.flags import as_variables, make_settings
+from baton_deploy.processes.supervisor import Program
 from baton_deploy.settings import UpSettings
-from baton_deploy.supervisor import Program
 from baton_router.settings import RouterSettings
 from baton_worker.settings import WorkerSettings
 

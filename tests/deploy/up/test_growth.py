@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from baton_deploy.growth import next_worker
-from baton_deploy.layout import Layout
+from baton_deploy.up.growth import next_worker
+from baton_deploy.up.plan import Layout
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings

@@ -16,13 +16,13 @@ from typing import Any
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from baton_deploy.crew import Crew
-from baton_deploy.flags import make_settings
-from baton_deploy.layout import Gpus, lay_out
-from baton_deploy.own_router import claim_port, curl_line
-from baton_deploy.private_redis import private_redis
+from baton_deploy.cli.flags import make_settings
+from baton_deploy.processes.own_router import claim_port, curl_line
+from baton_deploy.processes.supervisor import Program, stop_signals, supervise
 from baton_deploy.settings import UpSettings
-from baton_deploy.supervisor import Program, stop_signals, supervise
+from baton_deploy.up.local_fleet import Crew
+from baton_deploy.up.plan import Gpus, lay_out
+from baton_deploy.up.private_redis import private_redis
 from baton_router.admin.scaling import SOCKET_VARIABLE
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint

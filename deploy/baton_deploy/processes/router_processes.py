@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from baton_deploy.flags import as_variables
-from baton_deploy.layout import BATON
-from baton_deploy.own_router import client_of, listen
-from baton_deploy.router_client import RouterClient, RouterError
-from baton_deploy.supervisor import Child, Program, stop, stop_signals, supervise
+from baton_deploy.cli.flags import as_variables
+from baton_deploy.client.router_client import RouterClient, RouterError
+from baton_deploy.processes.own_router import client_of, listen
+from baton_deploy.processes.supervisor import Child, Program, stop, stop_signals, supervise
+from baton_deploy.up.plan import BATON
 from baton_router.settings import LISTENER_VARIABLE, METRICS_VARIABLE, RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError

@@ -1,6 +1,6 @@
 import re
 
-from baton_deploy.commands import COMMANDS
+from baton_deploy.cli.commands import COMMANDS
 from tests.deploy.configuration_page import PAGE, with_real_tables
 
 FLAGS = {flag.name for command in COMMANDS.values() for flag in command.flags if not flag.required}

@@ -1,0 +1,1 @@
+"""The `baton` command line: its commands, and the flags, variables and file that give their settings."""

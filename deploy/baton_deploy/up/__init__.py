@@ -1,0 +1,1 @@
+"""`baton up`: a whole fleet on one host."""
