@@ -18,12 +18,12 @@ from tokenizers import Tokenizer
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
-from benchmarks.client import BenchmarkError
-from benchmarks.compare import Side, compare
-from benchmarks.figures import Figures, Result, summarize, take_turns
-from benchmarks.launch import launch
-from benchmarks.prose import Prose
-from benchmarks.workloads import WORKLOADS, Script, Workload
+from benchmarks.harness.client import BenchmarkError
+from benchmarks.harness.compare import Side, compare
+from benchmarks.harness.figures import Figures, Result, summarize, take_turns
+from benchmarks.harness.launch import launch
+from benchmarks.harness.prose import Prose
+from benchmarks.harness.workloads import WORKLOADS, Script, Workload
 
 
 def main() -> None:

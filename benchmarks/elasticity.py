@@ -7,9 +7,9 @@ import signal
 import subprocess
 import time
 
-from benchmarks.client import Reply
-from benchmarks.own_fleet import BATON, Fleet, running
-from benchmarks.processes import frozen
+from benchmarks.harness.client import Reply
+from benchmarks.harness.own_fleet import BATON, Fleet, running
+from benchmarks.harness.processes import frozen
 
 # A worker gives at most 400 tokens a second, so four leave the router, the clients and two cores far from busy.
 _PACE = {"step_ms": 20, "max_running": 8}

@@ -21,11 +21,11 @@ from tokenizers import Tokenizer
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.network import allow_many_connections
-from benchmarks.client import BenchmarkError
-from benchmarks.figures import take_turns
-from benchmarks.own_fleet import Fleet, running
-from benchmarks.processes import cpu_seconds
-from benchmarks.prose import Prose
+from benchmarks.harness.client import BenchmarkError
+from benchmarks.harness.figures import take_turns
+from benchmarks.harness.own_fleet import Fleet, running
+from benchmarks.harness.processes import cpu_seconds
+from benchmarks.harness.prose import Prose
 
 _CHAT = "/v1/chat/completions"
 _MAX_TOKENS = 2**21

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.rendering.renderer import Renderer
-from baton_shared.rendering.vocabulary import Vocabulary
+from baton_shared.rendering.tokens.vocabulary import Vocabulary
 
 _FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 TEMPLATE_NAMES = sorted(path.stem for path in _FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))

@@ -22,10 +22,10 @@ from baton_worker.runner.device.hardware import choose_device
 from benchmarks.accelerator import limits
 from benchmarks.accelerator.baseline import baseline
 from benchmarks.accelerator.subject import LLAMA_8B, TINY, Subject
-from benchmarks.client import BenchmarkError, Client, Reply, open_session
-from benchmarks.launch import running
-from benchmarks.prose import Prose
-from benchmarks.workloads import WORKLOADS, Script, Workload
+from benchmarks.harness.client import BenchmarkError, Client, Reply, open_session
+from benchmarks.harness.launch import running
+from benchmarks.harness.prose import Prose
+from benchmarks.harness.workloads import WORKLOADS, Script, Workload
 
 _LAUNCH_SECONDS = 600
 _BATCHES = (1, 32, 128)

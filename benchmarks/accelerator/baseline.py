@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks.client import BenchmarkError, Client, Reply
+from benchmarks.harness.client import BenchmarkError, Client, Reply
 
 
 class Baseline(Client):

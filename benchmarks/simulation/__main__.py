@@ -7,7 +7,7 @@ from typing import get_args
 
 import msgspec
 
-from benchmarks.client import BenchmarkError
+from benchmarks.harness.client import BenchmarkError
 from benchmarks.simulation.fleet import Policy, VirtualFleet
 from benchmarks.simulation.trace import read_trace
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from benchmarks.client import BenchmarkError
+from benchmarks.harness.client import BenchmarkError
 
 TOKENS_PER_ID = 512
 

@@ -9,11 +9,11 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from msgspec import structs
 
-from benchmarks.client import BenchmarkError, Reply
-from benchmarks.compare import Side, compare
-from benchmarks.figures import measure, summarize
-from benchmarks.prose import Prose
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness.client import BenchmarkError, Reply
+from benchmarks.harness.compare import Side, compare
+from benchmarks.harness.figures import measure, summarize
+from benchmarks.harness.prose import Prose
+from benchmarks.harness.workloads import WORKLOADS
 from tests.deploy.environments import ROOT
 from tests.deploy.launches import BATON, SIMULATED, launched
 from tests.fleet import free_port

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.client import BenchmarkError
+from benchmarks.harness.client import BenchmarkError
 from benchmarks.simulation.fleet import VirtualFleet
 from benchmarks.simulation.trace import read_trace
 

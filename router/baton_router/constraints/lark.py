@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from baton_router.constraints.schemas import SchemaError
-from baton_shared.rendering.marks import any_of
+from baton_shared.rendering.tokens.marks import any_of
 
 MAX_BYTES = 2**19
 ANY_TEXT = "/(?s:.*)/"

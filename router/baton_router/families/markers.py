@@ -5,7 +5,7 @@ import re
 from tokenizers import Tokenizer
 
 from baton_router.families.syntax import Family
-from baton_shared.rendering.marks import any_of, prefixes
+from baton_shared.rendering.tokens.marks import any_of, prefixes
 
 
 class Markers:

@@ -7,8 +7,8 @@ from typing import Any
 
 from baton_shared.errors import GuardError
 from baton_shared.rendering.chat import Controls
-from baton_shared.rendering.sandbox import SANDBOX
-from baton_shared.rendering.template import Template
+from baton_shared.rendering.templates.sandbox import SANDBOX
+from baton_shared.rendering.templates.template import Template
 
 log = logging.getLogger(__name__)
 

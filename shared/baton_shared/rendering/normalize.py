@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from baton_shared.errors import RequestError
-from baton_shared.rendering.dialect import CallStyle, Dialect, Message, as_parts
+from baton_shared.rendering.templates.dialect import CallStyle, Dialect, Message, as_parts
 
 MAX_MESSAGES = 100_000
 

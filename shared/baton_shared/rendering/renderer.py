@@ -11,13 +11,13 @@ from tokenizers import Tokenizer
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.rendering.analysis import literals
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.guard import Guard, merge_controls
-from baton_shared.rendering.marks import ControlTokens, require_unicode, unmark
-from baton_shared.rendering.prompt_encoder import PromptEncoder
-from baton_shared.rendering.template import Template, parse
-from baton_shared.rendering.vocabulary import Vocabulary
+from baton_shared.rendering.templates.analysis import literals
+from baton_shared.rendering.templates.template import Template, parse
+from baton_shared.rendering.tokens.marks import ControlTokens, require_unicode, unmark
+from baton_shared.rendering.tokens.prompt_encoder import PromptEncoder
+from baton_shared.rendering.tokens.vocabulary import Vocabulary
 
 
 class Renderer:

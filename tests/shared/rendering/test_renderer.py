@@ -120,7 +120,7 @@ def test_a_template_cannot_reach_python_or_change_its_input(expression):
 
 def test_a_template_that_runs_too_long_is_stopped(monkeypatch):
     renderer = small_renderer("{% for i in range(n | default(1)) %}{% for j in range(1000) %}.{% endfor %}{% endfor %}")
-    monkeypatch.setattr("baton_shared.rendering.template.MAX_CPU_SECONDS", 0.01)
+    monkeypatch.setattr("baton_shared.rendering.templates.template.MAX_CPU_SECONDS", 0.01)
     with pytest.raises(RequestError, match="Send fewer messages"):
         renderer.render(Chat(messages=HELLO.messages, controls=Controls(values={"n": 100_000})))
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import psutil
 
-from benchmarks.client import BenchmarkError, Client, open_session
-from benchmarks.compare import Side
-from benchmarks.figures import Figures
-from benchmarks.processes import memory_mib, with_descendants
-from benchmarks.workloads import Script
+from benchmarks.harness.client import BenchmarkError, Client, open_session
+from benchmarks.harness.compare import Side
+from benchmarks.harness.figures import Figures
+from benchmarks.harness.processes import memory_mib, with_descendants
+from benchmarks.harness.workloads import Script
 
 _LAUNCH_SECONDS = 900
 _STOP_SECONDS = 20

@@ -10,7 +10,7 @@ from typing import Any
 import fastokens
 from tokenizers import AddedToken, Tokenizer
 
-from baton_shared.rendering.marks import any_of
+from baton_shared.rendering.tokens.marks import any_of
 
 log = logging.getLogger(__name__)
 

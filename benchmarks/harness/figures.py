@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from benchmarks.client import Reply
+from benchmarks.harness.client import Reply
 
 Figures = dict[str, float]
 Side = TypeVar("Side")

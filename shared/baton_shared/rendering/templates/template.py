@@ -12,12 +12,12 @@ import jinja2
 from jinja2 import nodes
 
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.rendering import analysis
 from baton_shared.rendering.chat import Chat, Controls
-from baton_shared.rendering.dialect import EFFORTS, Message, discover
-from baton_shared.rendering.marks import MARK, ControlTokens, any_of, prefixes, unmark
 from baton_shared.rendering.normalize import normalize
-from baton_shared.rendering.sandbox import SANDBOX
+from baton_shared.rendering.templates import analysis
+from baton_shared.rendering.templates.dialect import EFFORTS, Message, discover
+from baton_shared.rendering.templates.sandbox import SANDBOX
+from baton_shared.rendering.tokens.marks import MARK, ControlTokens, any_of, prefixes, unmark
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import psutil
 from msgspec import Struct
 
 from baton_deploy.client.router_client import RouterClient
-from benchmarks.client import BenchmarkError, Client, Reply, open_session
+from benchmarks.harness.client import BenchmarkError, Client, Reply, open_session
 
 BATON = [sys.executable, "-m", "baton_deploy"]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from msgspec import Struct, structs
 
-from benchmarks.client import Client, Reply
-from benchmarks.prose import Prose
+from benchmarks.harness.client import Client, Reply
+from benchmarks.harness.prose import Prose
 
 _CHUNKS_BETWEEN_INTRUDERS = 32
 

@@ -10,9 +10,9 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import TokenizersBackend
 
 from baton_shared.rendering.chat import Chat, Controls
-from baton_shared.rendering.marks import any_of
-from baton_shared.rendering.piece_cache import PieceCache
-from baton_shared.rendering.text_encoder import TextEncoder
+from baton_shared.rendering.tokens.marks import any_of
+from baton_shared.rendering.tokens.piece_cache import PieceCache
+from baton_shared.rendering.tokens.text_encoder import TextEncoder
 from tests.templates import BOS, EOS, real_template, small_renderer, small_tokenizer
 
 FRAGMENTS = [
@@ -162,7 +162,7 @@ def test_the_cache_keeps_what_is_in_use_within_its_budget():
 
 
 def test_threads_get_the_ids_that_one_thread_gets(monkeypatch):
-    monkeypatch.setattr("baton_shared.rendering.prompt_encoder.CACHE_BYTES", 20_000)
+    monkeypatch.setattr("baton_shared.rendering.tokens.prompt_encoder.CACHE_BYTES", 20_000)
     renderer = small_renderer(real_template("qwen3"))
     chats = [Chat(messages=[{"role": "user", "content": json.dumps([number % 50] * 60)}]) for number in range(600)]
     expected = [renderer.tokenizer.encode(renderer.render_text(chat), add_special_tokens=False).ids for chat in chats]

@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from benchmarks.client import BenchmarkError, Client, open_session
-from benchmarks.figures import Figures, measure, take_turns
-from benchmarks.processes import cpu_seconds, frozen
-from benchmarks.prose import Prose
-from benchmarks.workloads import Script, Workload
+from benchmarks.harness.client import BenchmarkError, Client, open_session
+from benchmarks.harness.figures import Figures, measure, take_turns
+from benchmarks.harness.processes import cpu_seconds, frozen
+from benchmarks.harness.prose import Prose
+from benchmarks.harness.workloads import Script, Workload
 
 _WAKE_SECONDS = 30
 

@@ -6,7 +6,7 @@ from array import array
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from baton_shared.rendering.text_encoder import TextEncoder
+from baton_shared.rendering.tokens.text_encoder import TextEncoder
 from tests.templates import small_tokenizer
 
 # The rules by which today's model families split text into words.

@@ -9,9 +9,9 @@ from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
-from baton_shared.rendering.marks import MARK, ControlTokens, any_of, prefixes, unmark
-from baton_shared.rendering.piece_cache import PieceCache
-from baton_shared.rendering.text_encoder import TextEncoder, encode_with, normalizer_steps
+from baton_shared.rendering.tokens.marks import MARK, ControlTokens, any_of, prefixes, unmark
+from baton_shared.rendering.tokens.piece_cache import PieceCache
+from baton_shared.rendering.tokens.text_encoder import TextEncoder, encode_with, normalizer_steps
 
 CACHE_BYTES = 64 * 2**20
 # What a token's `lstrip` and `rstrip` swallow: Unicode's White_Space, which is less than Python's.

@@ -1,0 +1,1 @@
+"""Turns a rendered prompt into token ids, in a way that keeps message text from becoming control tokens."""
