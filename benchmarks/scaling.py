@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from baton_deploy.up.private_redis import private_redis
-from baton_router.fleet.view import Member, View
-from baton_router.placement.planner import Itinerary
+from baton_router.fleet.view import FleetView, WorkerState
+from baton_router.placement.planner import RoutePlanner
 from baton_shared import table
 from baton_shared.block_keys import HINT_BYTES, Chain
-from baton_shared.messages import CacheFormat, Serving, Start, Status
+from baton_shared.messages import CacheFormat, Serving, StartRequest, Status
 from baton_shared.sampling import Sampling
 from baton_shared.signing import Keyring
 from baton_worker.cache.kinds import Attention
@@ -45,7 +45,7 @@ def stepper(num_blocks: int) -> Callable[[], None]:
     def step() -> None:
         if len(scheduler.running) + len(scheduler.waiting) < 32:
             prompt, sampling = (system + _tokens(500)).tobytes(), Sampling(max_tokens=100)
-            start = Start(request_id="", phase="both", prompt=prompt, outputs={}, sampling=sampling, root=ROOT)
+            start = StartRequest(request_id="", phase="both", prompt=prompt, outputs={}, sampling=sampling, root=ROOT)
             scheduler.add(Sequence(pool, start, 0, []))
         plan = scheduler.schedule()
         for sequence, _ in scheduler.record(plan, [Result(1 if span.draw else None) for span in plan.step.spans]):
@@ -58,8 +58,8 @@ def stepper(num_blocks: int) -> Callable[[], None]:
 
 def placer(num_workers: int, num_tokens: int) -> Callable[[], None]:
     """Hashing a prompt and placing both of its phases. All hold its first quarter, and two workers the next half."""
-    view: View[Member] = View()
-    members = [Member(str(slot), "context" if slot % 2 else "generation", slot) for slot in range(num_workers)]
+    view: FleetView[WorkerState] = FleetView()
+    members = [WorkerState(str(slot), "context" if slot % 2 else "generation", slot) for slot in range(num_workers)]
     system = _tokens(num_tokens // 4)
     prompts = [system + _tokens(num_tokens - len(system)) for _ in range(2000)]
     for member in members:
@@ -72,9 +72,9 @@ def placer(num_workers: int, num_tokens: int) -> Callable[[], None]:
     view.regroup(members)
 
     def place() -> None:
-        itinerary = Itinerary(view, ROOT, RANDOM.choice(prompts), RANDOM.getrandbits(16), may_skip_context=False)
-        route = itinerary.route()
-        assert route and itinerary.context(route)
+        planner = RoutePlanner(view, ROOT, RANDOM.choice(prompts), RANDOM.getrandbits(16), may_skip_context=False)
+        route = planner.route()
+        assert route and planner.context(route)
 
     return place
 

@@ -8,7 +8,7 @@ from itertools import count
 
 import msgspec
 
-from baton_shared.messages import Failed, Reuse, Source, Start
+from baton_shared.messages import Failed, Reuse, Source, StartRequest
 from baton_shared.sampling import Sampling
 from baton_worker.engine.loop import Engine
 from baton_worker.relay.outbox import Outbox
@@ -59,7 +59,7 @@ async def generate(engine, prompt, max_tokens, *, context=None, peer=None, root=
     """
     sampling = Sampling(**{"max_tokens": max_tokens, "temperature": 0.0} | sampling)
     answer = Answer({choice: [] for choice in range(sampling.num_choices)})
-    start = Start(
+    start = StartRequest(
         request_id=str(next(_NUMBERS)),
         phase="context" if context else "both",
         prompt=array("I", prompt).tobytes(),

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_router.output.events import Reasoning, Text, ToolCall
 from baton_router.output.plan import ReplyPlan
 from baton_shared.rendering.chat import Chat, Controls
@@ -71,13 +71,13 @@ class Model:
         controls |= {"bos_token": "", "eos_token": EOS}
         return render_jinja_template([messages], chat_template=self.source, **controls)[0][0]
 
-    def plan(self, tools=(), *, prompt=None, controls=None, messages=(QUESTION,), **wishes):
+    def plan(self, tools=(), *, prompt=None, controls=None, messages=(QUESTION,), **constraints):
         controls = controls or {}
         if prompt is None:
             is_new_turn = "continue_final_message" not in controls
             prompt = self.render(list(messages), add_generation_prompt=is_new_turn, **controls)
         chat = Chat(messages=list(messages), tools=list(tools), controls=Controls(values=controls))
-        return ReplyPlan(Wishes(**wishes), self.tokenizer, self.source, chat, self.encode(prompt))
+        return ReplyPlan(Constraints(**constraints), self.tokenizer, self.source, chat, self.encode(prompt))
 
     def turn(self, calls=(), text="", reasoning=""):
         """A prompt, and the reply that follows it when the template writes the turn."""

@@ -54,7 +54,7 @@ class Sequence:
         self.num_computed = 0
         self.blocks = [{} for _ in pool.runner.kinds]
 
-    def advance(self, count, **wishes):
+    def advance(self, count, **constraints):
         """The span of the next `count` tokens, which scores each known token that follows one of them."""
         start, end = self.num_computed, self.num_computed + count
         tables = []
@@ -68,8 +68,8 @@ class Sequence:
             self.blocks[index] = held
             tables.append(np.array([held.get(row, self.pool.stale[index]) for row in range(max(held) + 1)], np.int32))
         self.num_computed = end
-        wishes.setdefault("targets", self.token_ids[start + 1 : end + 1])
-        return Span(self.token_ids[start:end], start, tables, **wishes)
+        constraints.setdefault("targets", self.token_ids[start + 1 : end + 1])
+        return Span(self.token_ids[start:end], start, tables, **constraints)
 
     def draw(self, sampling=GREEDY):
         """The span of all tokens not yet computed, which asks for the next."""

@@ -8,11 +8,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton_router.fleet.view import View
-from baton_router.placement.planner import Itinerary
+from baton_router.fleet.view import FleetView
+from baton_router.placement.planner import RoutePlanner
 from baton_router.placement.scoring import Group
 from baton_shared.block_keys import Chain
-from baton_shared.messages import Role, Start
+from baton_shared.messages import Role, StartRequest
 from baton_shared.sampling import Sampling
 from baton_worker.engine.sequence import Sequence
 from benchmarks.simulation.clock import Clock
@@ -34,7 +34,7 @@ class Report(Struct):
 
 
 class _Job:
-    def __init__(self, start: Start, num_tokens: int, arrived: float) -> None:
+    def __init__(self, start: StartRequest, num_tokens: int, arrived: float) -> None:
         self.start = start
         self.num_tokens = self.num_cached = num_tokens
         self.arrived = arrived
@@ -45,7 +45,7 @@ class VirtualFleet:
     def __init__(self, sizes: dict[Role, int], kv_cache_tokens: int, policy: Policy) -> None:
         self._policy = policy
         self._clock = Clock()
-        self._view: View[VirtualWorker] = View()
+        self._view: FleetView[VirtualWorker] = FleetView()
         roles = [role for role, size in sizes.items() for _ in range(size)]
         workers = [
             VirtualWorker(role, slot, kv_cache_tokens, self._clock, self._view.affinity)
@@ -81,7 +81,7 @@ class VirtualFleet:
 
         prompt = arrival.prompt(self._token_of)
         context, generation, source = self._place(prompt)
-        start = Start(
+        start = StartRequest(
             request_id="",
             phase="both" if context is generation else "context",
             prompt=prompt.tobytes(),
@@ -103,11 +103,11 @@ class VirtualFleet:
             generation = self._place_simply(prompt, self._cohort.generation)
             context = self._place_simply(prompt, self._cohort.context) if self._cohort.context else generation
             return context, generation, None
-        itinerary = Itinerary(self._view, _ROOT, prompt, len(self._jobs), may_skip_context=False)
-        route = itinerary.route()
+        planner = RoutePlanner(self._view, _ROOT, prompt, len(self._jobs), may_skip_context=False)
+        route = planner.route()
         assert route
-        first = itinerary.context(route) or route.generation
-        itinerary.expect(route, first)
+        first = planner.context(route) or route.generation
+        planner.expect(route, first)
         return first.worker, route.generation.worker, first.source
 
     def _place_simply(self, prompt: "array[int]", group: Group[VirtualWorker]) -> VirtualWorker:
@@ -126,7 +126,7 @@ class VirtualFleet:
     def _hand_off(self, job: _Job, context: VirtualWorker, generation: VirtualWorker, leased: Sequence) -> None:
         def on_token(sequence: Sequence) -> None:
             self._note(job, sequence)
-            context.release(leased.holding)
+            context.release(leased.block_table)
 
         self._note(job, leased)
         generation.num_awaited -= 1

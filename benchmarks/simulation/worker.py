@@ -6,9 +6,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton_router.fleet.affinity import Affinity
-from baton_router.fleet.view import Member
-from baton_shared.messages import CacheFormat, Role, Serving, Start, Status
-from baton_worker.cache.block_table import Holding
+from baton_router.fleet.view import WorkerState
+from baton_shared.messages import CacheFormat, Role, Serving, StartRequest, Status
+from baton_worker.cache.block_table import BlockTable
 from baton_worker.cache.capacity import pages_for_tokens
 from baton_worker.cache.kinds import Attention
 from baton_worker.cache.pool import Pool
@@ -45,7 +45,7 @@ def step_seconds(step: Step) -> float:
     return seconds
 
 
-class VirtualWorker(Member):
+class VirtualWorker(WorkerState):
     def __init__(self, role: Role, slot: int, num_tokens: int, clock: Clock, affinity: Affinity) -> None:
         super().__init__(f"{role}-{slot}", role, slot)
         kinds = [Attention(block_size=SETTINGS.block_size)]
@@ -58,11 +58,11 @@ class VirtualWorker(Member):
         self._rate = Rate()
         self._listeners: dict[Sequence, Callable[[Sequence], None]] = {}
         self._sources: dict[Sequence, VirtualWorker] = {}
-        self._leases: dict[Holding, float] = {}
+        self._leases: dict[BlockTable, float] = {}
         self._is_stepping = False
         self.report()
 
-    def submit(self, start: Start, source: "VirtualWorker | None", on_token: Callable[[Sequence], None]) -> None:
+    def submit(self, start: StartRequest, source: "VirtualWorker | None", on_token: Callable[[Sequence], None]) -> None:
         sequence = Sequence(self._scheduler.pool, start, 0, start.outputs[0])
         self._listeners[sequence] = on_token
         if source:
@@ -71,9 +71,9 @@ class VirtualWorker(Member):
         self._scheduler.add(sequence)
         self._wake()
 
-    def release(self, holding: Holding) -> None:
-        if self._leases.pop(holding, None) is not None:
-            holding.release()
+    def release(self, block_table: BlockTable) -> None:
+        if self._leases.pop(block_table, None) is not None:
+            block_table.release()
             self._wake()
 
     def report(self) -> None:
@@ -126,7 +126,7 @@ class VirtualWorker(Member):
                     self._scheduler.remove(sequence)
                 else:
                     self._scheduler.detach(sequence)
-                    self._leases[sequence.holding] = self._clock.now
+                    self._leases[sequence.block_table] = self._clock.now
             on_token(sequence)
         self._is_stepping = False
         self._wake()

@@ -12,11 +12,11 @@ import uvloop
 from aiohttp import web
 
 from baton_router.admin import console
-from baton_router.admin.routes import Operations
+from baton_router.admin.routes import AdminRoutes
 from baton_router.apis.routes import add_routes
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.fleet.discovery import Discovery
-from baton_router.fleet.registry import Roster
+from baton_router.fleet.registry import WorkerRegistry
 from baton_router.intake.tenants import Tenants
 from baton_router.settings import LISTENER_VARIABLE, RouterSettings
 from baton_shared import network, table
@@ -48,12 +48,12 @@ async def _serve(
 ) -> None:
     async with table.connect(settings.redis) as redis, network.dialler(settings) as session, AsyncExitStack() as exits:
         model = table.Model.of(checkpoint, renderer)
-        roster = Roster(session, keyring)
-        dispatcher = Dispatcher(settings, roster, keyring, model)
-        operations = Operations(roster, dispatcher, tenants)
+        registry = WorkerRegistry(session, keyring)
+        dispatcher = Dispatcher(settings, registry, keyring, model)
+        admin = AdminRoutes(registry, dispatcher, tenants)
 
         app = web.Application(client_max_size=settings.max_body_bytes)
-        app.add_routes(operations.routes() + console.routes())
+        app.add_routes(admin.routes() + console.routes())
         add_routes(
             app,
             settings=settings,
@@ -64,7 +64,7 @@ async def _serve(
             redis=redis,
             keyring=keyring,
         )
-        duties = [roster.run(), Discovery(table.TableReader(redis, keyring), roster, model).run()]
+        duties = [registry.run(), Discovery(table.TableReader(redis, keyring), registry, model).run()]
         if settings.api_keys_file:
             duties.append(tenants.keep_reloading())
         tasks = [asyncio.create_task(duty) for duty in duties]
@@ -74,13 +74,13 @@ async def _serve(
             listener = socket.socket(fileno=int(descriptor))
             # Until this process has met the workers, it would refuse requests that the others can serve.
             with suppress(TimeoutError):
-                await asyncio.wait_for(roster.has_had_workers.wait(), _MEETING_SECONDS)
+                await asyncio.wait_for(registry.has_had_workers.wait(), _MEETING_SECONDS)
         async with network.listening(app, settings, settings.port, listener) as runner:
 
             async def drain() -> None:
                 """Take no new connection, and close each open one after its current request."""
                 log.info("The router is draining")
-                operations.is_draining = True
+                admin.is_draining = True
                 for site in runner.sites:
                     await site.stop()
                 assert runner.server

@@ -45,7 +45,7 @@ class Open(Struct, tag=True):
     """The first envelope on a link. Every frame on the link answers it."""
 
 
-class Start(Struct, tag=True, kw_only=True, omit_defaults=True):
+class StartRequest(Struct, tag="Start", kw_only=True, omit_defaults=True):
     request_id: str
     caller_id: str | None = None  # the client's own x-request-id, for the log
     phase: Phase
@@ -103,13 +103,13 @@ class Drain(Struct, tag=True):
     request_id: str
 
 
-Command = Start | Prefetch | Resume | Stop | Cancel | Renew | Reset | Drain
+Command = StartRequest | Prefetch | Resume | Stop | Cancel | Renew | Reset | Drain
 
 
 # From worker to worker
 
 
-class Ask(Struct, tag=True):
+class PrefixQuery(Struct, tag="Ask"):
     """How many of these tokens can the peer give? It answers with a number, once it is not still computing them."""
 
     format: CacheFormat
@@ -117,7 +117,7 @@ class Ask(Struct, tag=True):
     prompt: bytes
 
 
-class Meet(Struct, tag=True):
+class PoolQuery(Struct, tag="Meet"):
     """How would a worker on the peer's host map its pool? The answer is nil if none may."""
 
     format: CacheFormat
@@ -132,7 +132,7 @@ class Pull(Struct, tag=True):
     in_place: bool = False  # the asker has mapped the pool, so a frame just says where the next few blocks lie
 
 
-Question = Ask | Meet | Pull
+Question = PrefixQuery | PoolQuery | Pull
 
 
 # News
@@ -173,7 +173,7 @@ class Reuse(Struct, tag=True):
 Notice = Serving | Accepted | Failed | Reuse
 
 
-class Output(Struct, array_like=True, gc=False):
+class TokenOutput(Struct, array_like=True, gc=False):
     """One new token of one choice."""
 
     request_id: str
@@ -205,4 +205,4 @@ class Frame(Struct, array_like=True):
 
     status: Status
     notices: list[Notice]
-    outputs: list[Output]
+    outputs: list[TokenOutput]

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from baton_shared import table
-from baton_shared.messages import Frame, Open, Source, Start
+from baton_shared.messages import Frame, Open, Source, StartRequest
 from baton_shared.sampling import Sampling
 from baton_shared.signing import Keyring, seal_envelope, seal_question
 from tests.fleet import PATIENCE_SECONDS, SECRET
@@ -113,7 +113,7 @@ class Relay:
         defaults = {"outputs": {0: []}, "root": bytes(32), "renderer": self._renderer}
         sampling = Sampling(max_tokens=max_tokens, temperature=0)
         prompt = array("I", token_ids).tobytes()
-        return Start(request_id=request_id, phase=phase, prompt=prompt, sampling=sampling, **defaults | fields)
+        return StartRequest(request_id=request_id, phase=phase, prompt=prompt, sampling=sampling, **defaults | fields)
 
     def seal(self, command):
         return seal_envelope(KEYRING, self.source.boot_id, msgspec.msgpack.encode(command))

@@ -16,7 +16,7 @@ from baton_shared.signing import Keyring, Receiver
 from baton_worker.engine.grammar import Grammars
 from baton_worker.engine.loop import Engine
 from baton_worker.engine.step import Runner
-from baton_worker.relay.admission import Intake
+from baton_worker.relay.admission import Admission
 from baton_worker.relay.publisher import Publisher, own_address
 from baton_worker.relay.server import Server
 from baton_worker.runner.simulator import Simulator
@@ -45,7 +45,7 @@ class Worker:
         self._receiver = Receiver(keyring)
         self._name = settings.name or f"{settings.role}-{self._receiver.boot_id.hex()[:6]}"
         self._server = Server(self._receiver)
-        self._intake: Intake | None = None
+        self._admission: Admission | None = None
 
     async def serve(self) -> None:
         settings = self._settings
@@ -89,18 +89,18 @@ class Worker:
         engine = Engine(runner, thread, peers, self._settings)
         grammars = Grammars(self._renderer.tokenizer, runner.vocab_size, self._checkpoint.end_of_text_ids)
         grammars.warm_up()
-        self._intake = Intake(engine, self._renderer, grammars, self._settings)
-        self._server.open(self._intake)
+        self._admission = Admission(engine, self._renderer, grammars, self._settings)
+        self._server.open(self._admission)
         publisher.pool = engine.scheduler.pool
         log.info("%s is ready", self._name)
         await engine.run()
 
     async def _drain(self) -> None:
         """Leave placement, and wait for all requests and leases. Routers move whatever outlasts the drain."""
-        if self._intake:
+        if self._admission:
             log.info("%s is draining", self._name)
-            self._intake.is_draining = True
+            self._admission.is_draining = True
             self._server.report()
-            while self._intake.engine.requests or self._intake.engine.leases:
+            while self._admission.engine.requests or self._admission.engine.leases:
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
             await asyncio.sleep(_DRAIN_POLL_SECONDS)  # for the last frames to leave

@@ -7,14 +7,14 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from baton_deploy.up.plan import Layout
+from baton_deploy.up.plan import FleetPlan
 from baton_shared.errors import StartupError
 from baton_shared.messages import Role
 from baton_worker.gpus import is_gpu
 from baton_worker.settings import HOST_CACHE_SHARE, WorkerSettings
 
 
-def next_worker(layout: Layout, role: Role, live: Mapping[str, WorkerSettings]) -> tuple[str, WorkerSettings]:
+def next_worker(plan: FleetPlan, role: Role, live: Mapping[str, WorkerSettings]) -> tuple[str, WorkerSettings]:
     """One like those that the fleet began with, on the device of which the `live` workers have taken least."""
 
     def neighbours(worker: WorkerSettings) -> list[WorkerSettings]:
@@ -23,8 +23,8 @@ def next_worker(layout: Layout, role: Role, live: Mapping[str, WorkerSettings]) 
     def taken_with(worker: WorkerSettings) -> Fraction:
         return sum((Fraction(1, each.device_sharers) for each in (worker, *neighbours(worker))), Fraction())
 
-    first = list(layout.workers.values())
-    like = min(first + [replace(first[0], device=device) for device in layout.spare_devices], key=taken_with)
+    first = list(plan.workers.values())
+    like = min(first + [replace(first[0], device=device) for device in plan.spare_devices], key=taken_with)
     if taken_with(like) > _most_shares(like):
         raise StartupError(
             "There is no memory for another worker: the running ones have divided it between them. To leave room, "

@@ -20,8 +20,8 @@ from baton_deploy.cli.flags import make_settings
 from baton_deploy.processes.own_router import claim_port, curl_line
 from baton_deploy.processes.supervisor import Program, stop_signals, supervise
 from baton_deploy.settings import UpSettings
-from baton_deploy.up.local_fleet import Crew
-from baton_deploy.up.plan import Gpus, lay_out
+from baton_deploy.up.local_fleet import LocalFleet
+from baton_deploy.up.plan import Gpus, plan_fleet
 from baton_deploy.up.private_redis import private_redis
 from baton_router.admin.scaling import SOCKET_VARIABLE
 from baton_router.settings import RouterSettings
@@ -86,35 +86,35 @@ async def _run_fleet(values: dict[str, Any], gpus: Gpus | None, launched: float)
             redis, values["redis"] = private_redis(scratch)
             others.append(redis)
             logger.info("The fleet's Redis is at %s.", values["redis"])
-        layout = lay_out(up, values, gpus)
-        crew = Crew(supervisor, layout, os.environ.get("BATON_SECRET") or secrets.token_urlsafe())
+        plan = plan_fleet(up, values, gpus)
+        fleet = LocalFleet(supervisor, plan, os.environ.get("BATON_SECRET") or secrets.token_urlsafe())
         socket = str(scratch / "up.sock")
         # Children get every setting as a variable, and the file must not fill in those that are left unset.
         os.environ.update({SOCKET_VARIABLE: socket, "BATON_CONFIG": ""})
-        with closing(await asyncio.start_unix_server(crew.hear, socket)):
-            await _serve(crew, others, layout.router, stop_requests, launched)
+        with closing(await asyncio.start_unix_server(fleet.hear, socket)):
+            await _serve(fleet, others, plan.router, stop_requests, launched)
 
 
 async def _serve(
-    crew: Crew,
+    fleet: LocalFleet,
     others: list[Program],
     router: RouterSettings,
     stop_requests: asyncio.Queue[signal.Signals],
     launched: float,
 ) -> None:
     """Return at once on SIGINT. On SIGTERM, drain first, unless a second signal comes."""
-    launch, stop_request = asyncio.create_task(crew.launch(others)), asyncio.create_task(stop_requests.get())
+    launch, stop_request = asyncio.create_task(fleet.launch(others)), asyncio.create_task(stop_requests.get())
     while not (await asyncio.wait([launch, stop_request], timeout=_REMINDER_SECONDS, return_when=FIRST_COMPLETED))[0]:
         logger.info("Still starting, after %.0f s.", time.monotonic() - launched)
     if launch.cancel():
         return
     launch.result()
     print(
-        f"\nServing {router.model} at {crew.router.url} (ready in {time.monotonic() - launched:.1f} s). "
+        f"\nServing {router.model} at {fleet.router.url} (ready in {time.monotonic() - launched:.1f} s). "
         f"Ctrl-C stops it. Open it in a browser, or try:\n\n  {await asyncio.to_thread(curl_line, router)}\n",
         flush=True,
     )
     if await stop_request is signal.SIGTERM:
         logger.info("Draining. Another signal stops the fleet at once.")
-        waits = [asyncio.create_task(crew.drain()), asyncio.create_task(stop_requests.get())]
+        waits = [asyncio.create_task(fleet.drain()), asyncio.create_task(stop_requests.get())]
         await asyncio.wait(waits, return_when=FIRST_COMPLETED)

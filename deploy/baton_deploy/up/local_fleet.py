@@ -12,7 +12,7 @@ from baton_deploy.client.router_client import RouterError
 from baton_deploy.processes.own_router import client_of
 from baton_deploy.processes.supervisor import Child, Program, Supervisor, stop
 from baton_deploy.up.growth import next_worker
-from baton_deploy.up.plan import Layout
+from baton_deploy.up.plan import FleetPlan
 from baton_router.admin.scaling import Scale, Scaled
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings
@@ -22,26 +22,26 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 
 
-class Crew:
-    def __init__(self, supervisor: Supervisor, layout: Layout, secret: str) -> None:
-        self.router = client_of(layout.router, layout.router.admin_key)
+class LocalFleet:
+    def __init__(self, supervisor: Supervisor, plan: FleetPlan, secret: str) -> None:
+        self.router = client_of(plan.router, plan.router.admin_key)
         self._supervisor = supervisor
-        self._layout = layout
+        self._plan = plan
         self._secret = secret
-        self._settings = dict(layout.workers)  # by name, of each worker that was ever started
+        self._settings = dict(plan.workers)  # by name, of each worker that was ever started
         self._changing = asyncio.Lock()
         self._answers: set[asyncio.Task[None]] = set()
 
     async def launch(self, others: list[Program]) -> None:
         """Start the layout's members and `others`. Returns when all serve, and raises if one exits first."""
-        programs = others + self._layout.programs(self._secret)
+        programs = others + self._plan.programs(self._secret)
         async with self._changing:
-            await self._until_ready(self._supervisor.start(programs), self._layout.workers)
+            await self._until_ready(self._supervisor.start(programs), self._plan.workers)
 
     async def drain(self) -> None:
         # The router goes first, because the requests that it has admitted still need the workers.
         await stop([self._supervisor.children["router"]], signal.SIGTERM)
-        await self._dismiss(self._live())
+        await self._remove_workers(self._live())
 
     def hear(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Take a connection from the router. A change goes on to its end even if the caller hangs up."""
@@ -51,46 +51,46 @@ class Crew:
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(msgspec.DecodeError):
-            wish = msgspec.json.decode(await reader.readline(), type=Scale)
+            change = msgspec.json.decode(await reader.readline(), type=Scale)
             try:
                 async with self._changing:
-                    scaled = Scaled(await self._scale(wish))
+                    scaled = Scaled(await self._scale(change))
             except StartupError as error:
-                logger.warning("Not scaling %s to %d: %s", wish.role, wish.count, error)
+                logger.warning("Not scaling %s to %d: %s", change.role, change.count, error)
                 scaled = Scaled(refusal=str(error))
             writer.write(msgspec.json.encode(scaled))
 
-    async def _scale(self, wish: Scale) -> list[str]:
+    async def _scale(self, change: Scale) -> list[str]:
         states = {worker["name"]: worker["state"] for worker in await asyncio.to_thread(self.router.workers)}
         ready = {name for name, state in states.items() if state == "ready"}
-        names = [name for name, each in self._live().items() if each.role == wish.role]
+        names = [name for name, each in self._live().items() if each.role == change.role]
         # Ready workers are kept before others, and then those with low numbers.
         names = [name for name in names if states.get(name) != "draining"]
         names.sort(key=lambda name: (name not in ready, len(name), name))
-        kept, surplus = names[: wish.count], names[wish.count :]
+        kept, surplus = names[: change.count], names[change.count :]
         if not surplus:
-            return kept + await self._hire(wish, wish.count - len(kept))
+            return kept + await self._add_workers(change, change.count - len(kept))
         if ready.issubset(surplus):
             raise StartupError("That would leave no ready worker. Add one in the other role first.")
-        await self._dismiss(surplus)
+        await self._remove_workers(surplus)
         return kept
 
-    async def _hire(self, wish: Scale, count: int) -> list[str]:
+    async def _add_workers(self, change: Scale, count: int) -> list[str]:
         """All of them, or none."""
         new: dict[str, WorkerSettings] = {}
         for _ in range(count):
-            name, settings = next_worker(self._layout, wish.role, self._live() | new)
+            name, settings = next_worker(self._plan, change.role, self._live() | new)
             new[name] = settings
         self._settings |= new
-        _, *programs = msgspec.structs.replace(self._layout, workers=new).programs(self._secret)
+        _, *programs = msgspec.structs.replace(self._plan, workers=new).programs(self._secret)
         try:
             await self._until_ready(self._supervisor.start(programs), new)
         except StartupError:
-            await self._dismiss(new)
+            await self._remove_workers(new)
             raise
         return list(new)
 
-    async def _dismiss(self, names: Collection[str]) -> None:
+    async def _remove_workers(self, names: Collection[str]) -> None:
         await stop([self._supervisor.children[name] for name in names], signal.SIGTERM)
 
     def _live(self) -> dict[str, WorkerSettings]:

@@ -27,7 +27,7 @@ class Gpus(Struct, frozen=True):
     weight_bytes: int  # of the model
 
 
-class Layout(Struct, frozen=True):
+class FleetPlan(Struct, frozen=True):
     router: RouterSettings
     workers: dict[str, WorkerSettings]  # by name
     spare_devices: list[str] = []  # each as the `device` of a further worker
@@ -47,7 +47,7 @@ class Layout(Struct, frozen=True):
         ]
 
 
-def lay_out(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = None) -> Layout:
+def plan_fleet(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = None) -> FleetPlan:
     """`values` are the settings that were given, for the router and the workers alike."""
     router = dict(values)
     if "api_key" in values or "api_keys_file" in values:
@@ -68,7 +68,7 @@ def lay_out(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = None)
         name = f"{prefix}-{role}-{number}" if prefix else f"{role}-{number}"
         own = {"role": role, "name": name, "device": device, "device_sharers": up.device_sharers or taken.count(device)}
         workers[name] = make_settings(WorkerSettings, worker | own)
-    return Layout(make_settings(RouterSettings, router), workers, devices[len(members) :])
+    return FleetPlan(make_settings(RouterSettings, router), workers, devices[len(members) :])
 
 
 def _devices(settings: WorkerSettings, gpus: Gpus | None) -> list[str]:

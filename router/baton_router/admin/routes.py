@@ -12,7 +12,7 @@ from baton_router.admin.scaling import Scale, scale
 from baton_router.apis.http_request import json_response
 from baton_router.apis.routes import error_response
 from baton_router.dispatch.dispatcher import Dispatcher
-from baton_router.fleet.registry import Roster
+from baton_router.fleet.registry import WorkerRegistry
 from baton_router.intake.body import decode, receive
 from baton_router.intake.tenants import Tenants
 from baton_shared.errors import RequestError
@@ -28,10 +28,10 @@ class _DrainBody(msgspec.Struct, forbid_unknown_fields=True):
     name: str
 
 
-class Operations:
-    def __init__(self, roster: Roster, dispatcher: Dispatcher, tenants: Tenants) -> None:
+class AdminRoutes:
+    def __init__(self, registry: WorkerRegistry, dispatcher: Dispatcher, tenants: Tenants) -> None:
         self.is_draining = False
-        self._roster = roster
+        self._registry = registry
         self._dispatcher = dispatcher
         self._tenants = tenants
         self._export_metrics = make_aiohttp_handler(metrics.registry())
@@ -51,7 +51,7 @@ class Operations:
         return json_response({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if self.is_draining or not self._roster.view.cohorts:
+        if self.is_draining or not self._registry.view.cohorts:
             raise RequestError("The router is draining." if self.is_draining else "No worker is ready.", status=503)
         return json_response({"status": "ready"})
 
@@ -65,7 +65,7 @@ class Operations:
         self._tenants.require_admin(request)
         workers = [
             {"name": link.name, "role": link.role, **msgspec.structs.asdict(link.status)}
-            for link in sorted(self._roster.links.values(), key=lambda link: link.name)
+            for link in sorted(self._registry.links.values(), key=lambda link: link.name)
             if link.status
         ]
         return json_response({"workers": workers})

@@ -25,7 +25,7 @@ class Scaled(Struct):
     refusal: str | None = None
 
 
-async def scale(wish: Scale) -> list[str]:
+async def scale(change: Scale) -> list[str]:
     """Returns once the new workers are ready, or the old ones have left."""
     if not (path := os.environ.get(SOCKET_VARIABLE)):
         raise RequestError(
@@ -36,7 +36,7 @@ async def scale(wish: Scale) -> list[str]:
     try:
         reader, writer = await asyncio.open_unix_connection(path)
         with closing(writer):
-            writer.write(msgspec.json.encode(wish) + b"\n")
+            writer.write(msgspec.json.encode(change) + b"\n")
             scaled = msgspec.json.decode(await reader.read(), type=Scaled)
     except (OSError, msgspec.DecodeError) as error:
         raise RequestError("`baton up` gave no answer. It may be stopping.", status=503) from error

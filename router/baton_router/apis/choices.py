@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from baton_router.apis.errors import openai_error
 from baton_router.apis.fields import Body, SchemaFormat
-from baton_router.apis.http_request import Exchange, data_event
+from baton_router.apis.http_request import HttpRequest, data_event
 from baton_router.intake.body import Unsupported
 from baton_router.intake.request import NumChoices, Stop, Stops
-from baton_router.output.request_output import Answer, Delta
+from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import RequestError
 
 _DONE = b"data: [DONE]\n\n"
@@ -64,14 +64,14 @@ class ChoicesReply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, exchange: Exchange, body: ChoicesBody, model: str, answer: Answer) -> None:
-        self._answer = answer
-        self._vocabulary = exchange.service.vocabulary
-        self._with_logprobs = answer.jobs[0].sampling.num_logprobs is not None
+    def __init__(self, http: HttpRequest, body: ChoicesBody, model: str, output: RequestOutput) -> None:
+        self._output = output
+        self._vocabulary = http.service.vocabulary
+        self._with_logprobs = output.rendered_requests[0].sampling.num_logprobs is not None
         self._with_token_ids = bool(body.return_token_ids)
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
-            "id": self.id_prefix + exchange.call.id,
+            "id": self.id_prefix + http.info.id,
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": model,
@@ -115,14 +115,14 @@ class ChoicesReply(ABC):
         return choice
 
     def _num_output_tokens(self) -> int:
-        return self._answer.num_output_tokens
+        return self._output.num_output_tokens
 
     def _usage(self) -> dict[str, Any]:
-        num_prompt_tokens, num_output_tokens = self._answer.num_prompt_tokens, self._num_output_tokens()
+        num_prompt_tokens, num_output_tokens = self._output.num_prompt_tokens, self._num_output_tokens()
         return {
             "prompt_tokens": num_prompt_tokens,
             "completion_tokens": num_output_tokens,
             "total_tokens": num_prompt_tokens + num_output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._answer.num_cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": self._answer.num_reasoning_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._output.num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._output.num_reasoning_tokens},
         }

@@ -6,14 +6,14 @@ from typing import Any
 from aiohttp import web
 
 from baton_router.apis.choices import ChoicesBody, ChoicesReply
-from baton_router.apis.http_request import Exchange
+from baton_router.apis.http_request import HttpRequest
 from baton_router.apis.logprobs import finite
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import MAX_CHOICES, Count, NumLogprobs, Request, Texts
+from baton_router.intake.request import MAX_CHOICES, Count, NumLogprobs, ParsedRequest, Texts
 from baton_router.output.detokenizer import Detokenizer
 from baton_router.output.events import Text
-from baton_router.output.request_output import Answer, Delta, Finish
+from baton_router.output.request_output import Delta, Finish, RequestOutput
 from baton_shared.errors import RequestError
 from baton_shared.sampling import Logprobs
 
@@ -37,26 +37,26 @@ class CompletionsBody(ChoicesBody, kw_only=True):
         return [convert(self.prompt, list[int], "prompt")]
 
 
-async def create(exchange: Exchange) -> web.StreamResponse:
-    body = await exchange.read(CompletionsBody)
-    model = exchange.service.served_name(body.model)
+async def create(http: HttpRequest) -> web.StreamResponse:
+    body = await http.read(CompletionsBody)
+    model = http.service.served_name(body.model)
     texts = body.texts(body.prompts(), body.add_special_tokens)
-    answer = await exchange.service.start(_adapt(body, texts), exchange.call)
-    return await exchange.deliver(answer, _Reply(exchange, body, model, answer, texts), stream=body.stream)
+    output = await http.service.start(_adapt(body, texts), http.info)
+    return await http.deliver(output, _Reply(http, body, model, output, texts), stream=body.stream)
 
 
-def _adapt(body: CompletionsBody, texts: Texts) -> Request:
+def _adapt(body: CompletionsBody, texts: Texts) -> ParsedRequest:
     if len(texts.prompts) * body.num_choices() > MAX_CHOICES:
         raise RequestError(f"Prompts times n is more than {MAX_CHOICES}. Send several requests.", param="prompt")
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens may be 0 only with echo.", param="max_tokens")
-    return Request(
+    return ParsedRequest(
         source=texts,
         options=body,
         max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # a worker always draws one; the reply drops it
         num_choices=body.num_choices(),
         stops=body.stops(),
-        wishes=Wishes(schema=body.answer_schema()),
+        constraints=Constraints(schema=body.answer_schema()),
         num_logprobs=body.logprobs,
         score_prompt=bool(body.echo) and body.logprobs is not None,
     )
@@ -66,11 +66,13 @@ class _Reply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, exchange: Exchange, body: CompletionsBody, model: str, answer: Answer, texts: Texts) -> None:
-        super().__init__(exchange, body, model, answer)
+    def __init__(
+        self, http: HttpRequest, body: CompletionsBody, model: str, output: RequestOutput, texts: Texts
+    ) -> None:
+        super().__init__(http, body, model, output)
         self._body = body
         self._texts = texts
-        self._renderer = exchange.service.renderer
+        self._renderer = http.service.renderer
         self._offsets: dict[int, int] = {}  # of the next token of each choice that has begun
         self._readers: dict[int, Detokenizer] = {}
 
@@ -85,14 +87,17 @@ class _Reply(ChoicesReply):
             return self._choice(delta, "text", text, self._logprobs(delta.choice, scored))
 
         index = delta.choice // self._body.num_choices()
-        prompt = self._answer.jobs[index].prompt.tolist()
+        prompt = self._output.rendered_requests[index].prompt.tolist()
         echo, shown_ids = self._echo(self._texts.prompts[index], prompt) if self._body.echo else ("", frozenset[int]())
         self._offsets[delta.choice] = 0
         self._readers[delta.choice] = Detokenizer(
             self._vocabulary, self._renderer.special_ids, shown_ids, continues=not self._body.echo
         )
-        if self._answer.jobs[index].sampling.score_prompt:
-            scored = [*zip(prompt, [None, *self._answer.runs[index].prompt_scores], strict=True), *scored]
+        if self._output.rendered_requests[index].sampling.score_prompt:
+            scored = [
+                *zip(prompt, [None, *self._output.dispatched_requests[index].prompt_scores], strict=True),
+                *scored,
+            ]
         choice = self._choice(delta, "text", echo + text, self._logprobs(delta.choice, scored))
         return choice | {"prompt_token_ids": prompt} if self._with_token_ids else choice
 

@@ -11,8 +11,8 @@ from aiohttp.http import StreamWriter
 
 from baton_router import metrics
 from baton_router.intake import body
-from baton_router.intake.service import Call, Service
-from baton_router.output.request_output import Answer, Delta
+from baton_router.intake.service import RequestInfo, Service
+from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import GuardError, RequestError
 from baton_shared.request_log import log_request, milliseconds
 
@@ -57,62 +57,62 @@ class _EventStream(web.StreamResponse):
     _send_headers_immediately = False  # they leave in one packet with the first events
 
 
-class Exchange:
-    def __init__(self, http: web.Request, service: Service, call: Call) -> None:
-        self.http = http
+class HttpRequest:
+    def __init__(self, raw: web.Request, service: Service, info: RequestInfo) -> None:
+        self.raw = raw
         self.service = service
-        self.call = call
-        self.headers = {"x-request-id": call.id}
-        self.answer: Answer | None = None
+        self.info = info
+        self.headers = {"x-request-id": info.id}
+        self.output: RequestOutput | None = None
         self.error: RequestError | None = None
 
     async def read(self, schema: type[T]) -> T:
-        data = await body.receive(self.http)
-        self.call.num_bytes = len(data)
-        return await self.call.compute(body.decode, data, schema)
+        data = await body.receive(self.raw)
+        self.info.num_bytes = len(data)
+        return await self.info.compute(body.decode, data, schema)
 
     def respond(self, data: object) -> web.Response:
         return json_response(data, headers=self.headers)
 
-    async def deliver(self, answer: Answer, reply: Reply, *, stream: bool | None) -> web.StreamResponse:
+    async def deliver(self, output: RequestOutput, reply: Reply, *, stream: bool | None) -> web.StreamResponse:
         """Closes the answer, also when a hang-up cancels this."""
-        self.answer = answer
+        self.output = output
         try:
             if stream:
-                return await self._stream(answer, reply)
-            totals = await answer.whole()
+                return await self._stream(output, reply)
+            totals = await output.whole()
         finally:
-            answer.close()
-        self._name_workers(answer)
+            output.close()
+        self._name_workers(output)
         return self.respond(await reply.whole(totals))
 
     def as_request_error(self, error: Exception) -> RequestError:
         if not isinstance(error, RequestError):
             # An exception's own message may quote the prompt, which must not reach the log.
             stack = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("Request %s failed with %s:\n%s", self.call.id, type(error).__name__, stack)
-            error = RequestError(f"The router failed. Its log has the cause, under {self.call.id}.", status=500)
+            logger.error("Request %s failed with %s:\n%s", self.info.id, type(error).__name__, stack)
+            error = RequestError(f"The router failed. Its log has the cause, under {self.info.id}.", status=500)
         self.error = error
         return error
 
     def record(self, route: str, status: int) -> None:
         """Count and log the request. A stream that failed after its headers counts with its error's status."""
-        call, error = self.call, self.error
+        info, error = self.info, self.error
         status = error.status if error else status
         metrics.replies(route, status).inc()
-        fields: dict[str, object] = {"id": call.id, "caller_id": call.caller_id, "route": route, "status": status}
+        fields: dict[str, object] = {"id": info.id, "caller_id": info.caller_id, "route": route, "status": status}
         if isinstance(error, GuardError):
             metrics.GUARD_REFUSALS.inc()
-        if call.render_seconds is not None:
-            metrics.STAGES["render"].observe(call.render_seconds)
-            fields["render_ms"] = milliseconds(call.render_seconds)
-        log_request(fields | self.answer.runs[0].log_fields() if self.answer else fields)
+        if info.render_seconds is not None:
+            metrics.STAGES["render"].observe(info.render_seconds)
+            fields["render_ms"] = milliseconds(info.render_seconds)
+        log_request(fields | self.output.dispatched_requests[0].log_fields() if self.output else fields)
 
-    async def _stream(self, answer: Answer, reply: Reply) -> web.StreamResponse:
+    async def _stream(self, output: RequestOutput, reply: Reply) -> web.StreamResponse:
         # Headers wait for the first token or keep-alive, so that until then a failure has its own HTTP status.
         response = _EventStream(headers=_STREAM_HEADERS)
         try:
-            last = await self._write_steps(response, answer, reply)
+            last = await self._write_steps(response, output, reply)
             last += await reply.end()
         except ConnectionError:
             return response
@@ -121,43 +121,43 @@ class Exchange:
                 raise
             last = reply.failure(self.as_request_error(error))
         try:
-            await self._open(response, answer)
+            await self._open(response, output)
             await response.write_eof(last)
         except ConnectionError:
             pass
         return response
 
-    async def _write_steps(self, response: web.StreamResponse, answer: Answer, reply: Reply) -> bytes:
+    async def _write_steps(self, response: web.StreamResponse, output: RequestOutput, reply: Reply) -> bytes:
         """Write each step's events at once. Those of the last step are returned, to leave with the stream's end."""
-        writer = cast(StreamWriter, self.http.writer)
+        writer = cast(StreamWriter, self.raw.writer)
         while True:
             silent = True
             # One timer for all the steps of an interval: a timer for each would cost more than its token.
             try:
                 async with asyncio.timeout(self.service.settings.keep_alive_seconds):
                     while True:
-                        events = reply.step(await answer.deltas())
-                        if not answer.num_open:
+                        events = reply.step(await output.deltas())
+                        if not output.num_open:
                             return events
                         if events:
                             silent = False
                             if not response.prepared:
-                                await self._open(response, answer)
+                                await self._open(response, output)
                             await writer.write(events, drain=False)
                             if writer.protocol.writing_paused:
                                 break
             except TimeoutError:
                 if silent:
-                    await self._open(response, answer)
+                    await self._open(response, output)
                     await response.write(reply.keep_alive())
             await writer.drain()  # outside the timer: once this wait is cancelled, aiohttp cancels the next one too
 
-    async def _open(self, response: web.StreamResponse, answer: Answer) -> None:
+    async def _open(self, response: web.StreamResponse, output: RequestOutput) -> None:
         if not response.prepared:
-            self._name_workers(answer)
+            self._name_workers(output)
             response.headers.update(self.headers)
-            await response.prepare(self.http)
+            await response.prepare(self.raw)
 
-    def _name_workers(self, answer: Answer) -> None:
-        self.headers["x-baton-context-worker"] = answer.runs[0].context_worker
-        self.headers["x-baton-generation-worker"] = answer.runs[0].generation_worker
+    def _name_workers(self, output: RequestOutput) -> None:
+        self.headers["x-baton-context-worker"] = output.dispatched_requests[0].context_worker
+        self.headers["x-baton-generation-worker"] = output.dispatched_requests[0].generation_worker

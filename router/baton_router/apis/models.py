@@ -4,21 +4,21 @@ from typing import Any
 
 from aiohttp import web
 
-from baton_router.apis.http_request import Exchange
+from baton_router.apis.http_request import HttpRequest
 from baton_router.intake.service import Service
 
 
-async def list_models(exchange: Exchange) -> web.Response:
-    names = exchange.service.model_names
-    models = [_describe(exchange.service, name) for name in names]
-    return exchange.respond(
+async def list_models(http: HttpRequest) -> web.Response:
+    names = http.service.model_names
+    models = [_describe(http.service, name) for name in names]
+    return http.respond(
         {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}
     )
 
 
-async def retrieve(exchange: Exchange) -> web.Response:
-    name = exchange.service.served_name(exchange.http.match_info["name"])
-    return exchange.respond(_describe(exchange.service, name))
+async def retrieve(http: HttpRequest) -> web.Response:
+    name = http.service.served_name(http.raw.match_info["name"])
+    return http.respond(_describe(http.service, name))
 
 
 def _describe(service: Service, name: str) -> dict[str, Any]:

@@ -12,23 +12,23 @@ from redis.asyncio import Redis
 
 from baton_router.apis import chat, completions, messages, models, responses, tokens
 from baton_router.apis.errors import ErrorShape, anthropic_error, openai_error, responses_error
-from baton_router.apis.http_request import Exchange, json_response
+from baton_router.apis.http_request import HttpRequest, json_response
 from baton_router.apis.responses.store import ResponseStore
-from baton_router.intake.service import Call, Fleet, Service
+from baton_router.intake.service import Fleet, RequestInfo, Service
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.signing import Keyring
 
-_Route = Callable[[Exchange], Awaitable[web.StreamResponse]]
+_Route = Callable[[HttpRequest], Awaitable[web.StreamResponse]]
 
 _ANY_PATH = "/{path:.*}"
 _HUNG_UP = 499
 _CALLER_ID = re.compile(r"[ -~]{1,128}")
 
 
-class Doorkeeper(Protocol):
+class Authenticator(Protocol):
     def identify(self, request: web.Request) -> str:
         """The request's tenant. Raises `RequestError`."""
 
@@ -40,7 +40,7 @@ def add_routes(
     checkpoint: Checkpoint,
     renderer: Renderer,
     dispatcher: Fleet,
-    tenants: Doorkeeper,
+    tenants: Authenticator,
     redis: Redis,
     keyring: Keyring,
 ) -> None:
@@ -74,35 +74,35 @@ def error_response(
     return response
 
 
-def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, tenants: Doorkeeper) -> Handler:
-    async def handle(http: web.Request) -> web.StreamResponse:
-        caller_id = _CALLER_ID.match(http.headers.get("x-request-id", ""))
-        exchange = Exchange(http, service, Call(secrets.token_hex(16), caller_id and caller_id[0]))
+def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, tenants: Authenticator) -> Handler:
+    async def handle(raw: web.Request) -> web.StreamResponse:
+        caller_id = _CALLER_ID.match(raw.headers.get("x-request-id", ""))
+        http = HttpRequest(raw, service, RequestInfo(secrets.token_hex(16), caller_id and caller_id[0]))
         status = _HUNG_UP
         try:
             try:
-                exchange.call.tenant = tenants.identify(http)
-                response = await route(exchange)
+                http.info.tenant = tenants.identify(raw)
+                response = await route(http)
             except Exception as error:
-                response = error_response(exchange.as_request_error(error), shape, exchange.headers)
+                response = error_response(http.as_request_error(error), shape, http.headers)
             status = response.status
             return response
         finally:
-            exchange.record(label, status)
+            http.record(label, status)
 
     return handle
 
 
-async def _unknown(exchange: Exchange) -> web.StreamResponse:
-    http = exchange.http
+async def _unknown(http: HttpRequest) -> web.StreamResponse:
+    raw = http.raw
     methods: set[str] = set()
-    for resource in http.app.router.resources():
-        methods |= (await resource.resolve(http))[1] - {"*"}
+    for resource in raw.app.router.resources():
+        methods |= (await resource.resolve(raw))[1] - {"*"}
     if not methods:
         raise RequestError(
-            f"There is no route {http.path[:200]!r}. An OpenAI client's base URL ends in /v1, and an Anthropic "
+            f"There is no route {raw.path[:200]!r}. An OpenAI client's base URL ends in /v1, and an Anthropic "
             "client's does not.",
             status=404,
         )
-    exchange.headers["Allow"] = ", ".join(sorted(methods))
-    raise RequestError(f"This route takes {exchange.headers['Allow']}.", status=405)
+    http.headers["Allow"] = ", ".join(sorted(methods))
+    raise RequestError(f"This route takes {http.headers['Allow']}.", status=405)

@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from baton_router.apis.chat.request import ChatBody, Message, conversation_of
-from baton_router.apis.http_request import Exchange
+from baton_router.apis.http_request import HttpRequest
 from baton_router.intake.request import Conversation, Texts, check_token_ids
 from baton_router.intake.service import Service
 from baton_shared.errors import RequestError
@@ -25,18 +25,18 @@ class _DetokenizeBody(Struct):
     model: Annotated[str, Meta(max_length=1024)] | None = None
 
 
-async def tokenize(exchange: Exchange) -> web.Response:
-    service, call = exchange.service, exchange.call
-    body = await exchange.read(_TokenizeBody)
+async def tokenize(http: HttpRequest) -> web.Response:
+    service, info = http.service, http.info
+    body = await http.read(_TokenizeBody)
     service.served_name(body.model)
-    _, (token_ids,) = await service.render(await call.compute(_source, service, body), call, body.cache_salt)
-    return exchange.respond(await call.compute(_listing, service, body, token_ids))
+    _, (token_ids,) = await service.render(await info.compute(_source, service, body), info, body.cache_salt)
+    return http.respond(await info.compute(_listing, service, body, token_ids))
 
 
-async def detokenize(exchange: Exchange) -> web.Response:
-    body = await exchange.read(_DetokenizeBody)
-    exchange.service.served_name(body.model)
-    return exchange.respond(await exchange.call.compute(_detokenize, exchange.service, body.tokens))
+async def detokenize(http: HttpRequest) -> web.Response:
+    body = await http.read(_DetokenizeBody)
+    http.service.served_name(body.model)
+    return http.respond(await http.info.compute(_detokenize, http.service, body.tokens))
 
 
 def _source(service: Service, body: _TokenizeBody) -> Conversation | Texts:

@@ -7,64 +7,64 @@ import msgspec
 
 from baton_router.constraints.arguments import PairGrammar
 from baton_router.constraints.lark import MAX_BYTES, Lark, check, either, literal, regex, text_without
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_router.constraints.schemas import SchemaError, standalone
 from baton_router.families.known import NAME
-from baton_router.output.parser import Expected, Start
+from baton_router.output.parser import Expected, Opening
 from baton_shared.errors import RequestError
 
 _GAP = regex(r"\n{0,2}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def reply_grammar(expected: Expected, wishes: Wishes) -> str:
+def reply_grammar(expected: Expected, constraints: Constraints) -> str:
     try:
-        source = _ReplyGrammar(expected, wishes).source()
+        source = _ReplyGrammar(expected, constraints).source()
         check(source)
     except (SchemaError, RecursionError) as error:
         reason = error if isinstance(error, SchemaError) else "it is nested too deeply"
-        param = "tools" if wishes.schema is None or wishes.tool_choice == "required" else "response_format"
+        param = "tools" if constraints.schema is None or constraints.tool_choice == "required" else "response_format"
         raise RequestError(f"The schema cannot be enforced: {reason}. Simplify it.", param=param) from None
     return source
 
 
 class _ReplyGrammar:
-    def __init__(self, expected: Expected, wishes: Wishes) -> None:
+    def __init__(self, expected: Expected, constraints: Constraints) -> None:
         self._expected = expected
-        self._wishes = wishes
+        self._constraints = constraints
         self._syntax = expected.family.calls
         self._lark = Lark(expected.markers.atomic_ids)
         self._text = text_without(expected.family.markers)  # else the parser would see what the grammar did not
         self._schemas = {
             name: self._enforced_schema(tool)
             for name, tool in expected.tools.items()
-            if wishes.tool_names is None or name in wishes.tool_names
+            if constraints.tool_names is None or name in constraints.tool_names
         }
 
     def source(self) -> str:
-        if len(msgspec.json.encode([self._wishes.schema, self._schemas])) > MAX_BYTES:
+        if len(msgspec.json.encode([self._constraints.schema, self._schemas])) > MAX_BYTES:
             raise SchemaError(f"it is larger than {MAX_BYTES // 1024} KiB")
-        endings = [] if self._wishes.tool_choice == "required" else [self._answer()]
+        endings = [] if self._constraints.tool_choice == "required" else [self._answer()]
         endings += [self._calls()] if self._schemas else []
         return self._lark.source(f"{self._reasoning()} {either(endings)}")
 
     def _enforced_schema(self, tool: dict[str, Any]) -> Any:
-        if not tool.get("strict") and self._wishes.tool_choice != "required":
+        if not tool.get("strict") and self._constraints.tool_choice != "required":
             return {"type": "object"}
         return tool.get("parameters") or _NO_ARGUMENTS
 
     def _reasoning(self) -> str:
         syntax, start = self._expected.family.reasoning, self._expected.start
-        if syntax is None or start is Start.ANSWER:
+        if syntax is None or start is Opening.ANSWER:
             return ""
         rest = self._lark.until(self._text, syntax.close)
-        if start is Start.REASONING:
+        if start is Opening.REASONING:
             return rest
         opening = self._lark.syntax(syntax.open) if syntax.answer else self._lark.until(_GAP, syntax.open)
         return f"({opening} {rest})?"
 
     def _answer(self) -> str:
-        lark, reasoning, schema = self._lark, self._expected.family.reasoning, self._wishes.schema
+        lark, reasoning, schema = self._lark, self._expected.family.reasoning, self._constraints.schema
         lead = lark.syntax(reasoning.answer) if reasoning else ""
         if schema is None:
             not_a_call = " & ~" + regex(r"\s*\{(?s:.*)") if self._syntax.bare else ""
@@ -73,10 +73,10 @@ class _ReplyGrammar:
         return f"{lead} {gap} {lark.json(standalone(schema, schema))}"
 
     def _calls(self) -> str:
-        lark, syntax, wishes = self._lark, self._syntax, self._wishes
+        lark, syntax, constraints = self._lark, self._syntax, self._constraints
         call = lark.rule(" | ".join(self._call(name, schema) for name, schema in self._schemas.items()))
         more = "" if self._expected.one_call else f"({lark.syntax(syntax.between or '')} {call})*"
-        may_speak_first = wishes.tool_choice == "auto" and wishes.schema is None
+        may_speak_first = constraints.tool_choice == "auto" and constraints.schema is None
         begin = lark.until(self._text if may_speak_first else _GAP, syntax.begin) if syntax.begin else ""
         return f"{begin} {call} {more} {lark.syntax(syntax.end)}"
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 
-class Wishes(Struct, kw_only=True, frozen=True):
+class Constraints(Struct, kw_only=True, frozen=True):
     """The tools themselves, with their `strict` flags, are the chat's."""
 
     tool_choice: Literal["auto", "none", "required"] = "auto"

@@ -8,15 +8,15 @@ from hashlib import sha256
 
 import msgspec
 
-from baton_router.dispatch.driver import FleetRun
-from baton_router.dispatch.interface import Job, Run
-from baton_router.fleet.link import Leg, Link
-from baton_router.fleet.registry import Roster
-from baton_router.placement.planner import Itinerary
+from baton_router.dispatch.driver import RequestDriver
+from baton_router.dispatch.interface import DispatchedRequest, RenderedRequest
+from baton_router.fleet.link import Link, PendingCommand
+from baton_router.fleet.registry import WorkerRegistry
+from baton_router.placement.planner import RoutePlanner
 from baton_router.settings import RouterSettings
 from baton_shared.block_keys import root_key
 from baton_shared.errors import RequestError
-from baton_shared.messages import Drain, Reset, Start
+from baton_shared.messages import Drain, Reset, StartRequest
 from baton_shared.signing import Keyring
 from baton_shared.table import Model
 
@@ -24,9 +24,9 @@ _root_key = lru_cache(maxsize=1024)(root_key)
 
 
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, roster: Roster, keyring: Keyring, model: Model) -> None:
+    def __init__(self, settings: RouterSettings, registry: WorkerRegistry, keyring: Keyring, model: Model) -> None:
         self._settings = settings
-        self._roster = roster
+        self._registry = registry
         self._keyring = keyring
         self._model = model
         self._draining = asyncio.Lock()
@@ -34,39 +34,41 @@ class Dispatcher:
 
     @property
     def max_model_len(self) -> int | None:
-        return self._roster.view.max_model_len
+        return self._registry.view.max_model_len
 
-    async def start(self, job: Job) -> Run:
+    async def start(self, request: RenderedRequest) -> DispatchedRequest:
         """Returns once the job is admitted, so that a refusal can still be an HTTP error."""
-        start = Start(
-            request_id=job.id,
-            caller_id=job.caller_id,
+        start = StartRequest(
+            request_id=request.id,
+            caller_id=request.caller_id,
             phase="both",
-            prompt=job.prompt.tobytes(),
-            outputs={choice: [] for choice in range(job.sampling.num_choices)},
-            sampling=job.sampling,
-            root=_root_key(self._keyring.current, self._model.config, job.tenant, job.cache_salt),
-            tenant=_tenant_tag(job.tenant),
-            priority=job.priority,
+            prompt=request.prompt.tobytes(),
+            outputs={choice: [] for choice in range(request.sampling.num_choices)},
+            sampling=request.sampling,
+            root=_root_key(self._keyring.current, self._model.config, request.tenant, request.cache_salt),
+            tenant=_tenant_tag(request.tenant),
+            priority=request.priority,
             renderer=self._model.tokenizer_and_template,
-            controls=msgspec.json.encode(job.chat.controls) if job.chat else b"",
-            chat=msgspec.json.encode(job.chat) if job.chat and random.random() < self._settings.rerender_share else b"",
+            controls=msgspec.json.encode(request.chat.controls) if request.chat else b"",
+            chat=msgspec.json.encode(request.chat)
+            if request.chat and random.random() < self._settings.rerender_share
+            else b"",
         )
         self._turn += 1
-        itinerary = Itinerary(
-            self._roster.view, start.root, job.prompt, self._turn, self._settings.disaggregate == "auto"
+        planner = RoutePlanner(
+            self._registry.view, start.root, request.prompt, self._turn, self._settings.disaggregate == "auto"
         )
-        run = FleetRun(start, itinerary)
+        driver = RequestDriver(start, planner)
         try:
-            await run.admitted()
+            await driver.admitted()
         except BaseException:
-            run.close()
+            driver.close()
             raise
-        return run
+        return driver
 
     async def reset_cache(self, tenant: str | None) -> list[str]:
         """Empty every worker's cache, or one tenant's part of it. Returns the workers' names, once all have."""
-        links = [link for link in self._roster.links.values() if link.serving and not link.is_replaced]
+        links = [link for link in self._registry.links.values() if link.serving and not link.is_replaced]
         if missed := await _tell(links, Reset(secrets.token_hex(16), None if tenant is None else _tenant_tag(tenant))):
             raise RequestError(f"These workers are out of reach and were not reset: {', '.join(missed)}.", status=503)
         return [link.name for link in links]
@@ -74,7 +76,7 @@ class Dispatcher:
     async def drain(self, name: str) -> None:
         """Returns once the worker takes no new request."""
         async with self._draining:  # or two drains at once could each count on the other's worker
-            states = {link: link.status.state for link in self._roster.links.values() if link.status}
+            states = {link: link.status.state for link in self._registry.links.values() if link.status}
             links = [link for link in states if link.name == name]
             if not links:
                 raise RequestError("No worker in reach has this name. `baton status` lists them.", status=404)
@@ -87,17 +89,17 @@ class Dispatcher:
 async def _tell(links: list[Link], command: Reset | Drain) -> list[str]:
     """Waits for each worker's answer. Returns the names of those that did not obey."""
     changed = asyncio.Event()
-    legs = {link: Leg(command.request_id, changed) for link in links if link.status}
+    pending_commands = {link: PendingCommand(command.request_id, changed) for link in links if link.status}
     try:
-        for link, leg in legs.items():
-            link.begin(leg, command)
-        while not all(leg.is_accepted or leg.error for leg in legs.values()):
+        for link, pending in pending_commands.items():
+            link.begin(pending, command)
+        while not all(pending.is_accepted or pending.error for pending in pending_commands.values()):
             await changed.wait()
             changed.clear()
     finally:
-        for link, leg in legs.items():
-            link.end(leg, cancel=False)
-    return [link.name for link in links if link not in legs or not legs[link].is_accepted]
+        for link, pending in pending_commands.items():
+            link.end(pending, cancel=False)
+    return [link.name for link in links if link not in pending_commands or not pending_commands[link].is_accepted]
 
 
 @lru_cache(maxsize=1024)

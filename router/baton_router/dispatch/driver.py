@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from baton_router.dispatch.timings import Account
-from baton_router.fleet.link import Leg, Link
-from baton_router.placement.planner import Itinerary, Route
+from baton_router.dispatch.timings import RequestTimings
+from baton_router.fleet.link import Link, PendingCommand
+from baton_router.placement.planner import Route, RoutePlanner
 from baton_router.placement.scoring import Placement
 from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.errors import RequestError
-from baton_shared.messages import Output, Phase, Prefetch, Renew, Resume, Reuse, Start, Stop
+from baton_shared.messages import Phase, Prefetch, Renew, Resume, Reuse, StartRequest, Stop, TokenOutput
 from baton_shared.sampling import Logprobs
 
 log = logging.getLogger(__name__)
@@ -25,26 +25,26 @@ _PREFETCH_TOKENS = 512  # a longer context phase takes several steps, so the han
 _WAIT_FOR_WORKER = (100, 0.05)  # how often, and how many seconds apart, an admitted job looks for a worker
 
 
-class _Visit(Leg):
-    def __init__(self, run: "FleetRun", link: Link, request_id: str, phase: Phase, num_tokens: int) -> None:
-        super().__init__(request_id, run.changed, num_tokens, len(run.open_choices))
+class _WorkerRequest(PendingCommand):
+    def __init__(self, driver: "RequestDriver", link: Link, request_id: str, phase: Phase, num_tokens: int) -> None:
+        super().__init__(request_id, driver.changed, num_tokens, len(driver.open_choices))
         self.link = link
         # The choices that it has given no token yet. Only a hand-off waits for those.
-        self.unheard = set[int]() if phase == "both" else set(run.open_choices)
-        self._run = run
+        self.unheard = set[int]() if phase == "both" else set(driver.open_choices)
+        self._driver = driver
 
     def on_reuse(self, reuse: Reuse) -> None:
-        self._run.note_reuse(reuse, self.link)
+        self._driver.note_reuse(reuse, self.link)
 
-    def on_output(self, output: Output) -> None:
+    def on_output(self, output: TokenOutput) -> None:
         if self.unheard:
             self.unheard.discard(output.choice)
             self.changed.set()
-        self._run.note_output(output, self.link)
+        self._driver.note_output(output, self.link)
 
 
-class FleetRun:
-    def __init__(self, start: Start, itinerary: Itinerary[Link]) -> None:
+class RequestDriver:
+    def __init__(self, start: StartRequest, planner: RoutePlanner[Link]) -> None:
         self.context_worker = self.generation_worker = ""
         self.prompt_scores: list[Logprobs] = []
         self.open_choices = start.outputs  # and the tokens of each so far
@@ -52,24 +52,24 @@ class FleetRun:
         self._loop = asyncio.get_running_loop()
         self._reader = self._loop.create_future()  # wakes the client, for each token, at less cost than an event
         self._start = start
-        self._itinerary = itinerary
-        self._visits: list[_Visit] = []
-        self._num_visits = 0
-        self._unread: list[Output] = []
+        self._planner = planner
+        self._worker_requests: list[_WorkerRequest] = []
+        self._num_worker_requests = 0
+        self._unread: list[TokenOutput] = []
         self._is_admitted = False
         self._error: RequestError | None = None
-        self._account = Account(len(start.prompt) // TOKEN_BYTES)
+        self._timings = RequestTimings(len(start.prompt) // TOKEN_BYTES)
         self._driver = self._loop.create_task(self._drive())
 
     @property
     def num_cached_tokens(self) -> int:
-        return self._account.num_cached_tokens
+        return self._timings.num_cached_tokens
 
     async def admitted(self) -> None:
         while not self._is_admitted:
             await self._news()
 
-    async def outputs(self) -> list[Output]:
+    async def outputs(self) -> list[TokenOutput]:
         if len(self._unread) > _MAX_OUTPUTS:
             await asyncio.sleep(0)
         while not self._unread and self.open_choices:
@@ -81,37 +81,37 @@ class FleetRun:
     def stop(self, choice: int) -> None:
         self._unread = [output for output in self._unread if output.choice != choice]
         if (tokens := self.open_choices.pop(choice, None)) is not None:
-            if self._visits:
-                self._itinerary.expect_answer(self._visits[0].link, tokens[:-1])
-            for visit in self._visits:
-                visit.link.send(Stop(visit.request_id, choice))
+            if self._worker_requests:
+                self._planner.expect_answer(self._worker_requests[0].link, tokens[:-1])
+            for sent in self._worker_requests:
+                sent.link.send(Stop(sent.request_id, choice))
             self.changed.set()
 
     def close(self) -> None:
         if self.open_choices:  # otherwise the driver is about to return
             self._driver.cancel()
-        self._leave_all()
-        self._account.close()
+        self._end_worker_requests()
+        self._timings.close()
 
     def log_fields(self) -> dict[str, object]:
         workers = {"context_worker": self.context_worker, "generation_worker": self.generation_worker}
-        return self._account.fields() | workers
+        return self._timings.fields() | workers
 
     def note_reuse(self, reuse: Reuse, link: Link) -> None:
-        self._account.reused(reuse)
-        if self._itinerary.weights is None and link.serving:  # the answer's first token comes with this
-            self._itinerary.weights = link.serving.format.weights
+        self._timings.reused(reuse)
+        if self._planner.weights is None and link.serving:  # the answer's first token comes with this
+            self._planner.weights = link.serving.format.weights
             self.prompt_scores = reuse.prompt_scores
 
-    def note_output(self, output: Output, link: Link) -> None:
+    def note_output(self, output: TokenOutput, link: Link) -> None:
         if (tokens := self.open_choices.get(output.choice)) is not None:
             tokens.append(output.token_id)
-            self._account.token(len(tokens))
+            self._timings.token(len(tokens))
             self._unread.append(output)
             self._wake_reader()
             if output.finish_reason:
                 del self.open_choices[output.choice]
-                self._itinerary.expect_answer(link, tokens[:-1])
+                self._planner.expect_answer(link, tokens[:-1])
                 self.changed.set()
 
     def _news(self) -> asyncio.Future[None]:
@@ -126,7 +126,7 @@ class FleetRun:
 
     async def _drive(self) -> None:
         try:
-            await self._persevere()
+            await self._run_with_failover()
         except asyncio.CancelledError:
             return  # the task would keep the exception, whose frames would keep this run until a full collection
         except RequestError as error:
@@ -136,7 +136,7 @@ class FleetRun:
             self._error = RequestError("The router failed on this request.", status=500)
         self._wake_reader()
 
-    async def _persevere(self) -> None:
+    async def _run_with_failover(self) -> None:
         num_losses = 0
         error = RequestError("No worker is ready. Try again shortly.", status=503)
         for _ in range(_MAX_ATTEMPTS):
@@ -144,27 +144,27 @@ class FleetRun:
                 break
             try:
                 return await self._attempt(route)
-            except _Setback as setback:
-                error = setback.error
+            except _AttemptError as failure:
+                error = failure.error
                 if error.status == 429:
-                    self._itinerary.avoid(setback.link)
+                    self._planner.avoid(failure.link)
                 elif error.status in (500, 502):
                     num_losses += 1
-                    self._itinerary.suspects.add(setback.link)
-                    self._account.failed_over()
+                    self._planner.suspects.add(failure.link)
+                    self._timings.failed_over()
                 elif error.status != 503:  # the request's own fault; or the fleet's, if its members disagree
                     error.status = 500 if error.status == 409 else error.status
                     break
-                if num_losses > MAX_LOSSES or len(self._itinerary.avoided) >= MAX_REFUSALS:
+                if num_losses > MAX_LOSSES or len(self._planner.avoided) >= MAX_REFUSALS:
                     break
             finally:
-                self._leave_all()
+                self._end_worker_requests()
         raise error
 
     async def _find_route(self) -> Route[Link] | None:
         num_tries, seconds = _WAIT_FOR_WORKER
         for _ in range(num_tries):
-            if (route := self._itinerary.route()) or not self._is_admitted:
+            if (route := self._planner.route()) or not self._is_admitted:
                 return route
             await asyncio.sleep(seconds)
         return None
@@ -172,7 +172,7 @@ class FleetRun:
     async def _attempt(self, route: Route[Link]) -> None:
         if not self.open_choices:
             return
-        generation = self._visit(route, route.generation, "generation" if route.mode == "split" else "both")
+        generation = self._start_on_worker(route, route.generation, "generation" if route.mode == "split" else "both")
         await self._until(lambda: generation.is_accepted, generation)
         if route.mode == "split":
             await self._hand_off(route, generation)
@@ -180,14 +180,14 @@ class FleetRun:
             self._admit(route, route.generation)
         await self._until(lambda: False, generation)
 
-    async def _hand_off(self, route: Route[Link], generation: _Visit) -> None:
-        placement = self._itinerary.context(route)
+    async def _hand_off(self, route: Route[Link], generation: _WorkerRequest) -> None:
+        placement = self._planner.context(route)
         if placement is None:
-            status = 429 if self._itinerary.avoided else 503
-            raise _Setback(
+            status = 429 if self._planner.avoided else 503
+            raise _AttemptError(
                 generation.link, RequestError("No context worker has room. Try again shortly.", status=status)
             )
-        context = self._visit(route, placement, "context")
+        context = self._start_on_worker(route, placement, "context")
         await self._until(lambda: context.is_accepted, context, generation)
         self._admit(route, placement)
         if placement.num_to_compute > _PREFETCH_TOKENS and self._start.sampling.max_tokens > 1:
@@ -197,7 +197,7 @@ class FleetRun:
         # From here on the context worker does not matter: without it, the generation worker recomputes.
         if self.open_choices:
             generation.link.send(Resume(generation.request_id, self._outputs_so_far(), context.link.source))
-            self._itinerary.expect(route, route.generation)
+            self._planner.expect(route, route.generation)
         assert context.link.serving
         while self.open_choices and not generation.unheard.isdisjoint(self.open_choices):
             try:
@@ -206,27 +206,29 @@ class FleetRun:
             except TimeoutError:
                 context.link.send(Renew(context.request_id))
         if self.open_choices:
-            self._visits.remove(context)
+            self._worker_requests.remove(context)
             context.link.end(context, cancel=True)
 
-    def _visit(self, route: Route[Link], placement: Placement[Link], phase: Phase) -> _Visit:
+    def _start_on_worker(self, route: Route[Link], placement: Placement[Link], phase: Phase) -> _WorkerRequest:
         link, is_first_phase = placement.worker, phase != "generation"
-        self._num_visits += 1
-        visit = _Visit(self, link, f"{self._start.request_id}.{self._num_visits}", phase, placement.num_to_compute)
-        self._visits.append(visit)
+        self._num_worker_requests += 1
+        sent = _WorkerRequest(
+            self, link, f"{self._start.request_id}.{self._num_worker_requests}", phase, placement.num_to_compute
+        )
+        self._worker_requests.append(sent)
         start = replace(
             self._start,
-            request_id=visit.request_id,
+            request_id=sent.request_id,
             phase=phase,
             outputs=self._outputs_so_far(),
             chat=self._start.chat if is_first_phase else b"",
             source=placement.source.source if placement.source else None,
             is_retry=self._is_admitted,
         )
-        link.begin(visit, start)
+        link.begin(sent, start)
         if is_first_phase:
-            self._itinerary.expect(route, placement)
-        return visit
+            self._planner.expect(route, placement)
+        return sent
 
     def _outputs_so_far(self) -> dict[int, list[int]]:
         return {choice: tokens.copy() for choice, tokens in self.open_choices.items()}
@@ -234,28 +236,28 @@ class FleetRun:
     def _admit(self, route: Route[Link], first: Placement[Link]) -> None:
         self.context_worker, self.generation_worker = first.worker.name, route.generation.worker.name
         self._is_admitted = True
-        self._itinerary.avoided.clear()
+        self._planner.avoided.clear()
         self._wake_reader()
-        self._account.placed(route.mode, first)
+        self._timings.placed(route.mode, first)
 
-    async def _until(self, condition: Callable[[], bool], *needed: _Visit) -> None:
+    async def _until(self, condition: Callable[[], bool], *needed: _WorkerRequest) -> None:
         """Wait for `condition`, or for the job's end. A visit that is still needed must not fail meanwhile."""
         while self.open_choices and not condition():
-            for visit in needed:
-                if visit.error:
-                    raise _Setback(visit.link, visit.error)
+            for sent in needed:
+                if sent.error:
+                    raise _AttemptError(sent.link, sent.error)
             self.changed.clear()
             await self.changed.wait()
 
-    def _leave_all(self) -> None:
+    def _end_worker_requests(self) -> None:
         # A worker that has done both phases and ended every choice itself has nothing left to cancel.
-        cancel = bool(self.open_choices) or len(self._visits) > 1
-        while self._visits:
-            visit = self._visits.pop()
-            visit.link.end(visit, cancel=cancel)
+        cancel = bool(self.open_choices) or len(self._worker_requests) > 1
+        while self._worker_requests:
+            sent = self._worker_requests.pop()
+            sent.link.end(sent, cancel=cancel)
 
 
-class _Setback(Exception):
+class _AttemptError(Exception):
     def __init__(self, link: Link, error: RequestError) -> None:
         self.link = link
         self.error = error

@@ -5,12 +5,12 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from baton_shared.messages import Output
+from baton_shared.messages import TokenOutput
 from baton_shared.rendering.chat import Chat
 from baton_shared.sampling import Logprobs, Sampling
 
 
-class Job(Struct, kw_only=True, frozen=True):
+class RenderedRequest(Struct, kw_only=True, frozen=True):
     """A rendered request. The prompt is not empty, and with `sampling.max_tokens` it fits the model."""
 
     id: str  # minted by the router
@@ -23,7 +23,7 @@ class Job(Struct, kw_only=True, frozen=True):
     priority: int = 0  # lower goes first
 
 
-class Run(Protocol):
+class DispatchedRequest(Protocol):
     """A job that the fleet has admitted. It outlives the workers that serve it."""
 
     context_worker: str
@@ -34,7 +34,7 @@ class Run(Protocol):
     def num_cached_tokens(self) -> int:
         """Known likewise. It only ever falls, when a worker has to recompute."""
 
-    async def outputs(self) -> list[Output]:
+    async def outputs(self) -> list[TokenOutput]:
         """Wait for new tokens. Empty once every choice has ended. Safe to cancel. Raises `RequestError`."""
 
     def stop(self, choice: int) -> None:

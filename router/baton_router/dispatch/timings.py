@@ -12,7 +12,7 @@ from baton_shared.request_log import milliseconds
 _GAP_SAMPLE = 8
 
 
-class Account:
+class RequestTimings:
     def __init__(self, num_prompt_tokens: int) -> None:
         self.num_cached_tokens = self._num_prompt_tokens = num_prompt_tokens
         self._num_peer_tokens = self._num_output_tokens = self._num_failovers = 0

@@ -6,7 +6,7 @@ import time
 
 from redis.exceptions import RedisError
 
-from baton_router.fleet.registry import Roster
+from baton_router.fleet.registry import WorkerRegistry
 from baton_shared.messages import differences
 from baton_shared.signing import SignatureError
 from baton_shared.table import CHANGES_PER_READ, HEARTBEAT_SECONDS, Change, Model, TableReader, split_hints
@@ -20,9 +20,9 @@ _RETRY_SECONDS = 0.25
 
 
 class Discovery:
-    def __init__(self, table: TableReader, roster: Roster, model: Model) -> None:
+    def __init__(self, table: TableReader, registry: WorkerRegistry, model: Model) -> None:
         self._table = table
-        self._roster = roster
+        self._registry = registry
         self._model = model
         self._versions: dict[bytes, int] = {}  # of each worker's mirrored hints
         self._strangers: set[bytes] = set()  # registered, but not of this fleet
@@ -60,24 +60,24 @@ class Discovery:
         for boot_id in boot_ids - self._strangers - self._versions.keys():
             await self._mirror(boot_id)
         # A worker that answers stays, whatever Redis says.
-        for boot_id, link in list(self._roster.links.items()):
+        for boot_id, link in list(self._registry.links.items()):
             if link.status is None and await self._table.is_gone(boot_id):
-                self._roster.remove(link)
+                self._registry.remove(link)
                 self._versions.pop(boot_id, None)
 
     async def _apply(self, change: Change) -> None:
         version = self._versions.get(change.boot_id)
         if version == change.version - 1:
             self._versions[change.boot_id] = change.version
-            slot = self._roster.links[change.boot_id].slot
-            self._roster.view.affinity.update(slot, split_hints(change.stored), split_hints(change.evicted))
+            slot = self._registry.links[change.boot_id].slot
+            self._registry.view.affinity.update(slot, split_hints(change.stored), split_hints(change.evicted))
         elif (version is None or version < change.version) and change.boot_id not in self._strangers:
             await self._mirror(change.boot_id)
 
     async def _mirror(self, boot_id: bytes) -> None:
-        if boot_id in self._roster.links or await self._meet(boot_id):
+        if boot_id in self._registry.links or await self._meet(boot_id):
             self._versions[boot_id], hints = await self._table.snapshot(boot_id)
-            self._roster.view.affinity.replace(self._roster.links[boot_id].slot, hints)
+            self._registry.view.affinity.replace(self._registry.links[boot_id].slot, hints)
 
     async def _meet(self, boot_id: bytes) -> bool:
         try:
@@ -93,5 +93,5 @@ class Discovery:
             log.warning("Ignoring worker %s: it differs from this router in %s", registration.name, reason)
             self._strangers.add(boot_id)
             return False
-        self._roster.add(registration)
+        self._registry.add(registration)
         return True

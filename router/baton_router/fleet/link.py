@@ -8,7 +8,7 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
-from baton_router.fleet.view import Member
+from baton_router.fleet.view import WorkerState
 from baton_shared.errors import RequestError
 from baton_shared.messages import (
     MAX_MESSAGE_BYTES,
@@ -19,12 +19,12 @@ from baton_shared.messages import (
     Failed,
     Frame,
     Open,
-    Output,
     Reset,
     Reuse,
     Serving,
     Source,
-    Start,
+    StartRequest,
+    TokenOutput,
 )
 from baton_shared.signing import Keyring, Replies, SignatureError, seal_envelope, seal_question
 from baton_shared.table import Registration
@@ -38,7 +38,7 @@ _RETRY_SECONDS = (0.02, 0.1, 0.25, 0.5)
 _FRAMES = msgspec.msgpack.Decoder(Frame)
 
 
-class Leg:
+class PendingCommand:
     """One request's stay on one worker. `changed` is set whenever it is accepted or fails."""
 
     def __init__(self, request_id: str, changed: asyncio.Event, num_tokens: int = 0, num_sequences: int = 0) -> None:
@@ -52,33 +52,33 @@ class Leg:
     def on_reuse(self, reuse: Reuse) -> None:
         pass
 
-    def on_output(self, output: Output) -> None:
+    def on_output(self, output: TokenOutput) -> None:
         pass
 
 
-class Link(Member):
+class Link(WorkerState):
     def __init__(self, registration: Registration, slot: int, keyring: Keyring, on_change: Callable[[], None]) -> None:
         super().__init__(registration.name, registration.role, slot)
         self.source = Source(registration.url, registration.boot_id)
         self.is_replaced = False  # another boot answers at its address
         self._keyring = keyring
         self._on_change = on_change
-        self._legs: dict[str, Leg] = {}
-        self._unaccepted: set[Leg] = set()
+        self._pending_commands: dict[str, PendingCommand] = {}
+        self._unaccepted: set[PendingCommand] = set()
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._silent_ticks = 0
         self._deadline: asyncio.Timeout | None = None
 
-    def begin(self, leg: Leg, command: Start | Reset | Drain) -> None:
-        self._legs[leg.request_id] = leg
-        self._unaccepted.add(leg)
-        self.add_load(leg.num_tokens, leg.num_sequences)
+    def begin(self, pending: PendingCommand, command: StartRequest | Reset | Drain) -> None:
+        self._pending_commands[pending.request_id] = pending
+        self._unaccepted.add(pending)
+        self.add_load(pending.num_tokens, pending.num_sequences)
         self.send(command)
 
-    def end(self, leg: Leg, *, cancel: bool) -> None:
-        self._unaccepted.discard(leg)
-        if self._legs.pop(leg.request_id, None) and cancel:
-            self.send(Cancel(leg.request_id))
+    def end(self, pending: PendingCommand, *, cancel: bool) -> None:
+        self._unaccepted.discard(pending)
+        if self._pending_commands.pop(pending.request_id, None) and cancel:
+            self.send(Cancel(pending.request_id))
 
     def send(self, command: Command) -> None:
         if self.status:
@@ -135,41 +135,41 @@ class Link(Member):
     def _receive(self, data: bytes, replies: Replies) -> None:
         frame = _FRAMES.decode(replies.verify(data))
         self._silent_ticks = 0
-        legs = self._legs
+        pending_commands = self._pending_commands
         for notice in frame.notices:
             if isinstance(notice, Serving):
                 self.serving = notice
-            elif leg := legs.get(notice.request_id):
-                self._notify(leg, notice)
+            elif pending := pending_commands.get(notice.request_id):
+                self._notify(pending, notice)
         for output in frame.outputs:
-            if leg := legs.get(output.request_id):
-                leg.on_output(output)
+            if pending := pending_commands.get(output.request_id):
+                pending.on_output(output)
 
         previous = self.status
         self.hear(frame.status)
-        for leg in self._unaccepted:
-            self.add_load(leg.num_tokens, leg.num_sequences)
+        for pending in self._unaccepted:
+            self.add_load(pending.num_tokens, pending.num_sequences)
         if previous is None or previous.state != frame.status.state:
             self._on_change()
 
-    def _notify(self, leg: Leg, notice: Accepted | Failed | Reuse) -> None:
-        self._unaccepted.discard(leg)
+    def _notify(self, pending: PendingCommand, notice: Accepted | Failed | Reuse) -> None:
+        self._unaccepted.discard(pending)
         if isinstance(notice, Accepted):
-            leg.is_accepted = True
+            pending.is_accepted = True
         elif isinstance(notice, Failed):
-            leg.error = RequestError(notice.message, status=notice.status, param=notice.param)
+            pending.error = RequestError(notice.message, status=notice.status, param=notice.param)
         else:
-            leg.on_reuse(notice)
+            pending.on_reuse(notice)
             return
-        leg.changed.set()
+        pending.changed.set()
 
     def _lose(self, cause: str, is_news: bool) -> None:
-        if is_news and (self._legs or not self.status or self.status.state != "draining"):
+        if is_news and (self._pending_commands or not self.status or self.status.state != "draining"):
             log.warning("Worker %s is out of reach: %s", self.name, cause)
-        for leg in self._legs.values():
-            leg.error = RequestError(f"Worker {self.name} was lost: {cause}.", status=502)
-            leg.changed.set()
-        self._legs.clear()
+        for pending in self._pending_commands.values():
+            pending.error = RequestError(f"Worker {self.name} was lost: {cause}.", status=502)
+            pending.changed.set()
+        self._pending_commands.clear()
         self._unaccepted.clear()
         self._commands = asyncio.Queue()
         if self.status:

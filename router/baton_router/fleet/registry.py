@@ -7,17 +7,17 @@ import aiohttp
 
 from baton_router import metrics
 from baton_router.fleet.link import Link
-from baton_router.fleet.view import View
+from baton_router.fleet.view import FleetView
 from baton_shared.signing import Keyring
 from baton_shared.table import Registration
 
 _TICK_SECONDS = 1.0
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, session: aiohttp.ClientSession, keyring: Keyring) -> None:
         self.links: dict[bytes, Link] = {}  # by boot id
-        self.view: View[Link] = View()
+        self.view: FleetView[Link] = FleetView()
         self.has_had_workers = asyncio.Event()
         self._session = session
         self._keyring = keyring

@@ -14,7 +14,7 @@ from baton_shared.messages import CacheFormat, Role, Serving, Status, difference
 log = logging.getLogger(__name__)
 
 
-class Member:
+class WorkerState:
     def __init__(self, name: str, role: Role, slot: int) -> None:
         self.name = name
         self.role = role
@@ -38,7 +38,7 @@ class Member:
         self.num_sequences += num_sequences
 
 
-M = TypeVar("M", bound=Member)
+M = TypeVar("M", bound=WorkerState)
 
 
 class Cohort(Struct, Generic[M], frozen=True):
@@ -50,7 +50,7 @@ class Cohort(Struct, Generic[M], frozen=True):
     everyone: Group[M]
 
 
-class View(Generic[M]):
+class FleetView(Generic[M]):
     def __init__(self) -> None:
         self.affinity = Affinity()
         self.cohorts: list[Cohort[M]] = []

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.sampling import Sampling
@@ -61,13 +61,13 @@ class Texts(Struct):
     add_special_tokens: bool = True
 
 
-class Request(Struct, kw_only=True):
+class ParsedRequest(Struct, kw_only=True):
     source: Conversation | Texts
     options: Options
     max_tokens: int | None = None  # cut to the room that the prompt leaves
     num_choices: int = 1  # for each prompt
     stops: Sequence[str] = ()
-    wishes: Wishes = Wishes()
+    constraints: Constraints = Constraints()
     num_logprobs: int | None = None
     score_prompt: bool = False
 
@@ -94,7 +94,7 @@ class ModelDefaults(Struct, kw_only=True, frozen=True):
             raise StartupError(f"Correct the model's generation_config.json: {error}.") from error
 
 
-def resolve_sampling(request: Request, defaults: ModelDefaults, room: int, grammar: str | None) -> Sampling:
+def resolve_sampling(request: ParsedRequest, defaults: ModelDefaults, room: int, grammar: str | None) -> Sampling:
     """Complete a request's sampling. `room` is the number of tokens that fit after its prompt."""
     options = request.options
     min_tokens = options.min_tokens or 0

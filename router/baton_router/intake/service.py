@@ -9,11 +9,18 @@ from typing import ParamSpec, Protocol, TypeVar
 
 from msgspec import Struct
 
-from baton_router.dispatch.interface import Job, Run
-from baton_router.intake.request import Conversation, ModelDefaults, Request, Texts, check_token_ids, resolve_sampling
-from baton_router.output.detokenizer import Detokenizer, Vocabulary
+from baton_router.dispatch.interface import DispatchedRequest, RenderedRequest
+from baton_router.intake.request import (
+    Conversation,
+    ModelDefaults,
+    ParsedRequest,
+    Texts,
+    check_token_ids,
+    resolve_sampling,
+)
+from baton_router.output.detokenizer import Detokenizer, TokenTexts
 from baton_router.output.plan import ReplyPlan
-from baton_router.output.request_output import Answer, Choice
+from baton_router.output.request_output import Choice, RequestOutput
 from baton_router.output.stops import StopStrings
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
@@ -41,10 +48,10 @@ class Fleet(Protocol):
     @property
     def max_model_len(self) -> int | None: ...
 
-    async def start(self, job: Job) -> Run: ...
+    async def start(self, rendered: RenderedRequest) -> DispatchedRequest: ...
 
 
-class Call(Struct):
+class RequestInfo(Struct):
     """What is known of a request besides its content."""
 
     id: str  # minted by the router
@@ -76,7 +83,7 @@ class Service:
     def __init__(self, settings: RouterSettings, checkpoint: Checkpoint, renderer: Renderer, fleet: Fleet) -> None:
         self.settings = settings
         self.renderer = renderer
-        self.vocabulary = Vocabulary(renderer.tokenizer)
+        self.vocabulary = TokenTexts(renderer.tokenizer)
         self.model_names = [name for name in settings.served_model_name if name != "*"] or [settings.model]
         self._defaults = ModelDefaults.of(checkpoint)
         self._max_positions = checkpoint.max_positions
@@ -99,47 +106,49 @@ class Service:
             code="model_not_found",
         )
 
-    async def render(self, source: Conversation | Texts, call: Call, cache_salt: str | None) -> _Rendered:
+    async def render(self, source: Conversation | Texts, info: RequestInfo, cache_salt: str | None) -> _Rendered:
         """The token ids of each prompt, for serving and counting alike."""
         max_bytes = _MAX_INLINE_BYTES if self.renderer.has_fast_tokenizer else _MAX_INLINE_BYTES_IF_SLOW
         num_messages = len(source.messages) if isinstance(source, Conversation) else 0
-        if call.num_bytes > max_bytes or num_messages > _MAX_INLINE_MESSAGES:
-            return await asyncio.to_thread(self._render, source, call.tenant, cache_salt)
-        return self._render(source, call.tenant, cache_salt)
+        if info.num_bytes > max_bytes or num_messages > _MAX_INLINE_MESSAGES:
+            return await asyncio.to_thread(self._render, source, info.tenant, cache_salt)
+        return self._render(source, info.tenant, cache_salt)
 
-    async def start(self, request: Request, call: Call) -> Answer:
+    async def start(self, request: ParsedRequest, info: RequestInfo) -> RequestOutput:
         """Returns once the fleet has admitted every prompt. All that can be refused is refused before."""
         options = request.options
         check_token_ids(options.logit_bias, self.renderer.vocab_size, "logit_bias")
         check_token_ids(options.stop_token_ids, self.renderer.vocab_size, "stop_token_ids")
         began = time.perf_counter()
-        chat, prompts = await self.render(request.source, call, options.cache_salt)
-        call.render_seconds = time.perf_counter() - began
+        chat, prompts = await self.render(request.source, info, options.cache_salt)
+        info.render_seconds = time.perf_counter() - began
         rooms = [self._room_after(prompt) for prompt in prompts]
         template = self.renderer.template_source(chat.controls) if chat else ""
-        plan = ReplyPlan(request.wishes, self.renderer.tokenizer, template, chat, prompts[0])
+        plan = ReplyPlan(request.constraints, self.renderer.tokenizer, template, chat, prompts[0])
         grammar = await asyncio.to_thread(plan.grammar) if plan.constrained else None
-        jobs = [
-            Job(
-                id=f"{call.id}-{index}" if index else call.id,
+        rendered_requests = [
+            RenderedRequest(
+                id=f"{info.id}-{index}" if index else info.id,
                 prompt=prompt,
                 sampling=resolve_sampling(request, self._defaults, rooms[index], grammar),
                 chat=chat,
-                caller_id=call.caller_id,
-                tenant=call.tenant,
+                caller_id=info.caller_id,
+                tenant=info.tenant,
                 cache_salt=options.cache_salt or "",
                 priority=options.priority or 0,
             )
             for index, prompt in enumerate(prompts)
         ]
-        choices = [self._choice(request, job, plan) for job in jobs for _ in range(request.num_choices)]
+        choices = [
+            self._choice(request, rendered, plan) for rendered in rendered_requests for _ in range(request.num_choices)
+        ]
         with ExitStack() as undo:
-            runs = []
-            for job in jobs:
-                runs.append(await self._fleet.start(job))
-                undo.callback(runs[-1].close)
+            dispatched_requests = []
+            for rendered in rendered_requests:
+                dispatched_requests.append(await self._fleet.start(rendered))
+                undo.callback(dispatched_requests[-1].close)
             undo.pop_all()
-        return Answer(jobs, runs, choices)
+        return RequestOutput(rendered_requests, dispatched_requests, choices)
 
     def _render(self, source: Conversation | Texts, tenant: str, cache_salt: str | None) -> _Rendered:
         if isinstance(source, Texts):
@@ -160,13 +169,13 @@ class Service:
             raise PromptTooLongError(len(prompt), self.max_model_len)
         return self.max_model_len - len(prompt)
 
-    def _choice(self, request: Request, job: Job, plan: ReplyPlan) -> Choice:
-        continues = job.chat is None or bool(job.chat.controls.values.get("continue_final_message"))
+    def _choice(self, request: ParsedRequest, rendered: RenderedRequest, plan: ReplyPlan) -> Choice:
+        continues = rendered.chat is None or bool(rendered.chat.controls.values.get("continue_final_message"))
         stops = [stop for stop in request.stops if stop]
         return Choice(
             Detokenizer(self.vocabulary, self.renderer.special_ids, plan.kept_ids, continues=continues),
             StopStrings(stops) if stops else None,
             plan.parser(),
             plan.kept_ids,
-            job.sampling.min_tokens,
+            rendered.sampling.min_tokens,
         )

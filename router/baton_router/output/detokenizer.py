@@ -19,7 +19,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class Vocabulary(dict[int, str | bytes]):
+class TokenTexts(dict[int, str | bytes]):
     """What each token adds to a text: a string, or bytes if they are not whole characters. Filled on demand."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -62,7 +62,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        vocabulary: TokenTexts,
         special_ids: Set[int],
         kept_ids: Set[int] = frozenset(),
         *,

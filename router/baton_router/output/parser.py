@@ -15,7 +15,7 @@ from baton_router.output.calls import CallReader, Tools
 from baton_router.output.events import Event, Reasoning, Text
 
 
-class Start(Enum):
+class Opening(Enum):
     """Where the prompt leaves the reply."""
 
     FREE = auto()  # it may reason or not
@@ -29,7 +29,7 @@ class Expected(Struct, kw_only=True, frozen=True):
     family: Family
     markers: Markers
     reader: CallReader
-    start: Start
+    start: Opening
     prefilled: bool  # the part that it starts in already has text
     tools: Tools  # empty if it is not to be searched for calls
     one_call: bool
@@ -46,7 +46,7 @@ class ReplyParser:
         self._events: list[Event] = []
         self._held = ""  # may be the beginning of a marker
 
-        self._kind: type[Text | Reasoning] = Reasoning if expected.start is Start.REASONING else Text
+        self._kind: type[Text | Reasoning] = Reasoning if expected.start is Opening.REASONING else Text
         self._has_text = expected.prefilled  # in the present part
         self._after_marker = self._has_reasoned = self._kind is Reasoning
         self._space: list[str] = []  # sent only if more text follows it
@@ -176,7 +176,7 @@ class ChannelParser(ReplyParser):
 
     def __init__(self, expected: Expected) -> None:
         super().__init__(expected)
-        is_in_message = expected.prefilled or expected.start is Start.REASONING
+        is_in_message = expected.prefilled or expected.start is Opening.REASONING
         self._header: list[str] | None = None if is_in_message else []
 
     def _take(self, text: str) -> None:

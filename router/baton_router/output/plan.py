@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 from tokenizers import Tokenizer
 
 from baton_router.constraints.grammar import reply_grammar
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_router.families.known import GPT_OSS, UNKNOWN, detect_family
 from baton_router.families.markers import Markers
 from baton_router.output.calls import CallReader, Tools
-from baton_router.output.parser import ChannelParser, Expected, ReplyParser, Start
+from baton_router.output.parser import ChannelParser, Expected, Opening, ReplyParser
 from baton_shared.errors import RequestError
 from baton_shared.rendering.chat import Chat
 
@@ -45,21 +45,31 @@ class ReplyPlan:
     """Cheap to make. Raises `RequestError` for wishes that cannot be met. `chat` is None for a bare completion."""
 
     def __init__(
-        self, wishes: Wishes, tokenizer: Tokenizer, template_source: str, chat: Chat | None, prompt: Sequence[int]
+        self,
+        constraints: Constraints,
+        tokenizer: Tokenizer,
+        template_source: str,
+        chat: Chat | None,
+        prompt: Sequence[int],
     ) -> None:
-        self._wishes = wishes
+        self._constraints = constraints
         self._template = template = _template(template_source, tokenizer)
         self._tokenizer, self._prompt, self._chat = tokenizer, prompt, chat
-        self._tools = _callable_tools(chat, wishes)
+        self._tools = _callable_tools(chat, constraints)
         self._is_plain = not self._tools and template.family.reasoning is None
 
         # The special tokens that the detokenizer must pass on. None of them gets past the parser.
         self.kept_ids = frozenset[int]() if self._is_plain else template.markers.special_ids
         is_strict = any(tool.get("strict") for tool in self._tools.values())
-        limits_calls = bool(self._tools) and (is_strict or wishes.tool_names is not None)
-        self.constrained = wishes.schema is not None or wishes.tool_choice == "required" or limits_calls
+        limits_calls = bool(self._tools) and (is_strict or constraints.tool_names is not None)
+        self.constrained = constraints.schema is not None or constraints.tool_choice == "required" or limits_calls
 
-        if template.family.calls is UNKNOWN and self._tools and wishes.tool_choice == "auto" and wishes.schema is None:
+        if (
+            template.family.calls is UNKNOWN
+            and self._tools
+            and constraints.tool_choice == "auto"
+            and constraints.schema is None
+        ):
             if limits_calls:
                 raise RequestError(
                     "This model's tool-call syntax is not known, so strict or allowed tools cannot be enforced with "
@@ -67,7 +77,7 @@ class ReplyPlan:
                     param="tool_choice",
                 )
             template.warn_of_unknown_syntax()
-        if self.constrained and self._expected.prefilled and self._expected.start is not Start.REASONING:
+        if self.constrained and self._expected.prefilled and self._expected.start is not Opening.REASONING:
             raise RequestError(
                 "A prefilled answer cannot be combined with a response format, a forced call or strict tools. "
                 "Remove the last assistant message.",
@@ -82,12 +92,12 @@ class ReplyPlan:
 
     def grammar(self) -> str:
         """The checked grammar of a constrained reply. Call it in a thread. Raises `RequestError`."""
-        return reply_grammar(self._expected, self._wishes)
+        return reply_grammar(self._expected, self._constraints)
 
     @cached_property
     def _expected(self) -> Expected:
-        template, wishes, prefill = self._template, self._wishes, _prefill(self._chat)
-        is_named = wishes.tool_choice == "required" and len(wishes.tool_names or ()) == 1
+        template, constraints, prefill = self._template, self._constraints, _prefill(self._chat)
+        is_named = constraints.tool_choice == "required" and len(constraints.tool_names or ()) == 1
         return Expected(
             family=template.family,
             markers=template.markers,
@@ -95,25 +105,25 @@ class ReplyPlan:
             start=self._start(prefill),
             prefilled=bool(prefill),
             tools=self._tools,
-            one_call=is_named or not wishes.parallel_calls or template.family.calls.between is None,
-            is_json=wishes.schema is not None,
+            one_call=is_named or not constraints.parallel_calls or template.family.calls.between is None,
+            is_json=constraints.schema is not None,
         )
 
-    def _start(self, prefill: str) -> Start:
+    def _start(self, prefill: str) -> Opening:
         syntax = self._template.family.reasoning
         if syntax is None or self._chat is None:
-            return Start.ANSWER
+            return Opening.ANSWER
         if prefill:
             is_open = prefill.lstrip().startswith(syntax.open) and syntax.close not in prefill
-            return Start.REASONING if is_open else Start.ANSWER
+            return Opening.REASONING if is_open else Opening.ANSWER
         tail = self._tokenizer.decode(list(self._prompt[-_NUM_TAIL_TOKENS:]), skip_special_tokens=False).rstrip()
         if tail.endswith(syntax.open):
-            return Start.REASONING
+            return Opening.REASONING
         # With gpt-oss, what closes reasoning also ends every prompt.
         is_closed = tail.endswith(syntax.close) and self._template.family.calls is not GPT_OSS
         controls = self._chat.controls.values
         is_off = controls.get("enable_thinking", controls.get("thinking")) is False
-        return Start.ANSWER if is_closed or is_off else Start.FREE
+        return Opening.ANSWER if is_closed or is_off else Opening.FREE
 
 
 def _prefill(chat: Chat | None) -> str:
@@ -123,12 +133,12 @@ def _prefill(chat: Chat | None) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def _callable_tools(chat: Chat | None, wishes: Wishes) -> Tools:
-    if wishes.tool_choice == "none":
+def _callable_tools(chat: Chat | None, constraints: Constraints) -> Tools:
+    if constraints.tool_choice == "none":
         return {}
     tools = {tool["function"]["name"]: tool["function"] for tool in (chat.tools if chat else [])}
-    if unknown := (wishes.tool_names or frozenset()) - tools.keys():
+    if unknown := (constraints.tool_names or frozenset()) - tools.keys():
         raise RequestError(f"tool_choice names {min(unknown)!r:.100}, which is not in tools.", param="tool_choice")
-    if wishes.tool_choice == "required" and (not tools or wishes.tool_names == frozenset()):
+    if constraints.tool_choice == "required" and (not tools or constraints.tool_names == frozenset()):
         raise RequestError("tool_choice requires a call, but there is no tool to call. Add one.", param="tool_choice")
     return tools

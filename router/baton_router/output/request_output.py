@@ -6,14 +6,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton_router.dispatch.interface import Job, Run
-from baton_router.dispatch.merged import Batch
+from baton_router.dispatch.interface import DispatchedRequest, RenderedRequest
+from baton_router.dispatch.merged import MergedRequests
 from baton_router.output.detokenizer import Detokenizer
 from baton_router.output.events import Event, Reasoning, Text, ToolCall
 from baton_router.output.parser import ReplyParser
 from baton_router.output.stops import StopStrings
 from baton_shared.errors import RequestError
-from baton_shared.messages import Output
+from baton_shared.messages import TokenOutput
 
 
 class Finish(Struct, frozen=True):
@@ -25,7 +25,7 @@ class Delta(Struct, gc=False):
     """What some tokens add to one choice. Text that is held back comes with a later token."""
 
     choice: int
-    tokens: list[Output]
+    tokens: list[TokenOutput]
     events: list[Event]
     finish: Finish | None = None
     parts: "list[Delta] | None" = None  # in a total with logprobs: each token's delta, to tell what the token wrote
@@ -45,7 +45,7 @@ class Choice(Struct, gc=False):
     has_called: bool = False
     ended: bool = False
 
-    def add(self, output: Output, delta: Delta) -> None:
+    def add(self, output: TokenOutput, delta: Delta) -> None:
         """Read one more token into `delta`."""
         self.num_tokens += 1
         delta.tokens.append(output)
@@ -84,15 +84,24 @@ class Choice(Struct, gc=False):
             delta.finish = Finish("tool_calls") if self.has_called and reason == "stop" else Finish(reason, stop_string)
 
 
-class Answer:
+class RequestOutput:
     """All choices of a request that the fleet has admitted, numbered through its prompts. Its holder closes it."""
 
-    def __init__(self, jobs: Sequence[Job], runs: Sequence[Run], choices: Sequence[Choice]) -> None:
-        self.jobs = jobs
-        self.runs = runs
+    def __init__(
+        self,
+        rendered_requests: Sequence[RenderedRequest],
+        dispatched_requests: Sequence[DispatchedRequest],
+        choices: Sequence[Choice],
+    ) -> None:
+        self.rendered_requests = rendered_requests
+        self.dispatched_requests = dispatched_requests
         self.choices = choices
         self.num_open = len(choices)
-        self._source = runs[0] if len(runs) == 1 else Batch(runs, jobs[0].sampling.num_choices)
+        self._source = (
+            dispatched_requests[0]
+            if len(dispatched_requests) == 1
+            else MergedRequests(dispatched_requests, rendered_requests[0].sampling.num_choices)
+        )
 
     async def deltas(self) -> list[Delta]:
         """Wait for the next step, while `num_open`. Safe to cancel.
@@ -121,7 +130,7 @@ class Answer:
 
     async def whole(self) -> list[Delta]:
         """Wait for the end. One delta for each choice, in order."""
-        with_logprobs = self.jobs[0].sampling.num_logprobs is not None
+        with_logprobs = self.rendered_requests[0].sampling.num_logprobs is not None
         totals = [Delta(index, [], [], parts=[] if with_logprobs else None) for index in range(len(self.choices))]
         while self.num_open:
             for delta in await self.deltas():
@@ -140,11 +149,11 @@ class Answer:
 
     @property
     def num_prompt_tokens(self) -> int:
-        return sum(len(job.prompt) for job in self.jobs)
+        return sum(len(rendered.prompt) for rendered in self.rendered_requests)
 
     @property
     def num_cached_tokens(self) -> int:
-        return sum(run.num_cached_tokens for run in self.runs)
+        return sum(dispatched.num_cached_tokens for dispatched in self.dispatched_requests)
 
     @property
     def num_output_tokens(self) -> int:

@@ -5,7 +5,7 @@ from typing import Generic, Literal
 
 from msgspec import Struct
 
-from baton_router.fleet.view import Cohort, M, View
+from baton_router.fleet.view import Cohort, FleetView, M
 from baton_router.placement.scoring import Group, Placement, Prompt, place
 from baton_shared.block_keys import Chain
 
@@ -22,8 +22,10 @@ class Route(Struct, Generic[M], frozen=True):
     generation: Placement[M]
 
 
-class Itinerary(Generic[M]):
-    def __init__(self, view: View[M], root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool) -> None:
+class RoutePlanner(Generic[M]):
+    def __init__(
+        self, view: FleetView[M], root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool
+    ) -> None:
         self.weights: str | None = None  # set once an answer has begun, since it has to stay on them
         self.avoided: set[M] = set()  # full workers
         self.suspects: set[M] = set()  # workers that failed on the job, and get it again only if no other can

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton_deploy.up.growth import next_worker
-from baton_deploy.up.plan import Layout
+from baton_deploy.up.plan import FleetPlan
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings
@@ -14,38 +14,38 @@ def layout_of(*devices, prefix="", **settings):
         WorkerSettings(model="m", name=name, device=device, **settings)
         for name, device in zip(names, devices, strict=True)
     ]
-    return Layout(RouterSettings(model="m"), dict(zip(names, workers, strict=True)))
+    return FleetPlan(RouterSettings(model="m"), dict(zip(names, workers, strict=True)))
 
 
-def grown(layout, count, role="generation"):
-    live = dict(layout.workers)
+def grown(plan, count, role="generation"):
+    live = dict(plan.workers)
     for _ in range(count):
-        live.update([next_worker(layout, role, live)])
+        live.update([next_worker(plan, role, live)])
     return live
 
 
 def test_a_new_worker_is_like_the_first_and_has_the_lowest_free_number():
-    layout = layout_of("cpu", "cpu", prefix="generation-a-", dtype="float32", device_sharers=2)
-    first, second = layout.workers.values()
-    assert next_worker(layout, "generation", {second.name: second}) == (first.name, first)
-    assert grown(layout, 2, "context")["generation-a-context-2"] == replace(
+    plan = layout_of("cpu", "cpu", prefix="generation-a-", dtype="float32", device_sharers=2)
+    first, second = plan.workers.values()
+    assert next_worker(plan, "generation", {second.name: second}) == (first.name, first)
+    assert grown(plan, 2, "context")["generation-a-context-2"] == replace(
         first, role="context", name="generation-a-context-2"
     )
 
 
 @pytest.mark.parametrize(("device", "settings"), [("cuda", {}), ("cpu", {"memory_fraction": 0.8})])
 def test_memory_is_never_promised_twice(device, settings):
-    layout = layout_of(device, device, device_sharers=3, **settings)
-    assert len(grown(layout, 1)) == 3
+    plan = layout_of(device, device, device_sharers=3, **settings)
+    assert len(grown(plan, 1)) == 3
     with pytest.raises(StartupError, match=r"no memory for another worker.*--device-sharers 4"):
-        grown(layout, 2)
+        grown(plan, 2)
 
 
 def test_a_host_takes_more_workers_until_their_default_caches_would_fill_it():
-    layout = layout_of("cpu", "cpu", device_sharers=2)
-    assert len(grown(layout, 3)) == 5
+    plan = layout_of("cpu", "cpu", device_sharers=2)
+    assert len(grown(plan, 3)) == 5
     with pytest.raises(StartupError, match="no memory for another worker"):
-        grown(layout, 4)
+        grown(plan, 4)
 
 
 @pytest.mark.parametrize("settings", [{"kv_cache_tokens": 4096}, {"simulate": True}])
@@ -59,7 +59,7 @@ def test_new_workers_go_to_the_gpu_with_the_most_room():
 
 
 def test_an_idle_gpu_is_used_before_any_refusal():
-    layout = replace(layout_of("cuda:0"), spare_devices=["cuda:1"])
-    assert grown(layout, 1)["generation-2"].device == "cuda:1"
+    plan = replace(layout_of("cuda:0"), spare_devices=["cuda:1"])
+    assert grown(plan, 1)["generation-2"].device == "cuda:1"
     with pytest.raises(StartupError, match="no memory for another worker"):
-        grown(layout, 2)
+        grown(plan, 2)

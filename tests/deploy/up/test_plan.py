@@ -1,15 +1,15 @@
 from baton_deploy.cli.flags import make_settings
 from baton_deploy.settings import UpSettings
-from baton_deploy.up.plan import Gpus, lay_out
+from baton_deploy.up.plan import Gpus, plan_fleet
 
 
 def layout_of(gpus=None, **values):
-    return lay_out(make_settings(UpSettings, values), {"model": "m", **values}, gpus)
+    return plan_fleet(make_settings(UpSettings, values), {"model": "m", **values}, gpus)
 
 
 def places(num_gpus, weight_bytes=16, **values):
-    layout = layout_of(Gpus([80] * num_gpus, weight_bytes), **values)
-    return [(each.role, each.device, each.device_sharers) for each in layout.workers.values()], layout.spare_devices
+    plan = layout_of(Gpus([80] * num_gpus, weight_bytes), **values)
+    return [(each.role, each.device, each.device_sharers) for each in plan.workers.values()], plan.spare_devices
 
 
 def test_each_worker_gets_its_own_gpus_while_they_last():
@@ -38,9 +38,9 @@ def test_workers_divide_the_device_between_them():
 
 
 def test_the_public_address_is_the_routers_alone():
-    layout = layout_of(host="0.0.0.0", port=9000, tls_cert="public.pem")
-    assert (layout.router.host, layout.router.port, layout.router.tls_cert) == ("0.0.0.0", 9000, "public.pem")
-    assert {(each.host, each.port, each.tls_cert) for each in layout.workers.values()} == {("127.0.0.1", 0, None)}
+    plan = layout_of(host="0.0.0.0", port=9000, tls_cert="public.pem")
+    assert (plan.router.host, plan.router.port, plan.router.tls_cert) == ("0.0.0.0", 9000, "public.pem")
+    assert {(each.host, each.port, each.tls_cert) for each in plan.workers.values()} == {("127.0.0.1", 0, None)}
 
 
 def test_advertised_workers_listen_on_the_host():

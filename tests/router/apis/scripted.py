@@ -18,7 +18,7 @@ from baton_router.apis.routes import add_routes
 from baton_router.intake.tenants import Tenants
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
-from baton_shared.messages import Output
+from baton_shared.messages import TokenOutput
 from baton_shared.sampling import Logprobs
 from baton_shared.signing import Keyring
 from tests.templates import TEMPLATE_NAMES, real_template, small_renderer
@@ -141,7 +141,7 @@ class ScriptedFleet:
             token_id = token_ids[(number - 1) % len(token_ids)]
             stops = token_id in sampling.stop_token_ids
             reason = "stop" if stops else "length" if number == sampling.max_tokens else None
-            yield Output(job.id, choice, token_id, reason, logprobs_of(token_id, sampling))
+            yield TokenOutput(job.id, choice, token_id, reason, logprobs_of(token_id, sampling))
             if stops:
                 return
 

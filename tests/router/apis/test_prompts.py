@@ -226,7 +226,7 @@ async def test_tools_are_refused_by_a_template_that_never_reads_them(serve, path
 async def test_the_same_wish_gives_the_same_grammar_through_every_api(router):
     schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
     form, named = {"type": "json_schema", "schema": schema}, {"type": "function", "name": "get_weather"}
-    wishes = [
+    constraints = [
         (
             {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}},
             {"output_config": {"format": form}},
@@ -240,7 +240,7 @@ async def test_the_same_wish_gives_the_same_grammar_through_every_api(router):
         ),
     ]
     grammars = []
-    for spellings in wishes:
+    for spellings in constraints:
         for path, fields in zip(CHAT_APIS, spellings, strict=True):
             await router.accepted(path, tools=tools_for(path, WEATHER), **fields)
         (grammar,) = {job.sampling.grammar for job in router.fleet.jobs[-3:]}

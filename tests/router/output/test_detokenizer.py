@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from baton_router.output.detokenizer import Detokenizer, Vocabulary
+from baton_router.output.detokenizer import Detokenizer, TokenTexts
 from tests.templates import small_tokenizer
 
 STYLES = ["byte_level", "sentencepiece"]
@@ -34,7 +34,7 @@ def special_ids(tokenizer):
 
 
 def pieces(tokenizer, token_ids, **options):
-    detokenizer = Detokenizer(Vocabulary(tokenizer), special_ids(tokenizer), **options)
+    detokenizer = Detokenizer(TokenTexts(tokenizer), special_ids(tokenizer), **options)
     return [*map(detokenizer.add, token_ids), detokenizer.end()]
 
 
@@ -73,6 +73,6 @@ def test_a_continuation_keeps_its_leading_space():
 @pytest.mark.parametrize("style", STYLES)
 def test_parts_of_a_character_have_their_own_bytes_and_labels(style):
     tokenizer = tokenizer_of(style)
-    vocabulary, token_ids = Vocabulary(tokenizer), tokenizer.encode("🙂", add_special_tokens=False).ids[-4:]
+    vocabulary, token_ids = TokenTexts(tokenizer), tokenizer.encode("🙂", add_special_tokens=False).ids[-4:]
     assert b"".join(map(vocabulary.bytes_of, token_ids)) == "🙂".encode()
     assert [*map(vocabulary.label, token_ids)] == [r"\xf0", r"\x9f", r"\x99", r"\x82"]

@@ -2,8 +2,8 @@ import random
 from array import array
 
 from baton_router.fleet.affinity import Affinity
-from baton_router.fleet.view import Member, View
-from baton_router.placement.planner import Itinerary
+from baton_router.fleet.view import FleetView, WorkerState
+from baton_router.placement.planner import RoutePlanner
 from baton_router.placement.scoring import Group, Prompt, place
 from baton_shared.messages import CacheFormat, Serving, Status
 
@@ -11,7 +11,7 @@ BLOCK = 64
 
 
 def member(slot, role="generation", weights="w", **status):
-    worker = Member(f"{role}-{slot}", role, slot)
+    worker = WorkerState(f"{role}-{slot}", role, slot)
     worker.serving = Serving(CacheFormat(weights, "float32", BLOCK, ()), 8192, 30)
     worker.hear(Status("ready", **{"compute_rate": 1000.0, "fetch_rate": 20_000.0} | status))
     return worker
@@ -59,13 +59,13 @@ def test_the_holder_is_found_in_a_fleet_of_a_thousand():
 
 
 def test_the_phases_go_to_like_workers_and_an_answer_stays_on_its_weights():
-    view = View()
+    view = FleetView()
     view.regroup([member(0, "context", "old"), member(1, "generation", "new"), member(2, "generation", "old")])
     routes = {}
     for weights in ("old", "new", "gone"):
-        itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
-        itinerary.weights = weights
-        routes[weights] = (route := itinerary.route()) and (route.mode, route.generation.worker.slot)
+        planner = RoutePlanner(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+        planner.weights = weights
+        routes[weights] = (route := planner.route()) and (route.mode, route.generation.worker.slot)
     assert routes == {"old": ("split", 2), "new": ("alone", 1), "gone": None}
 
 
@@ -97,30 +97,30 @@ def test_an_expectation_lapses_unless_the_worker_confirms_it():
 
 
 def test_a_job_leaves_a_worker_that_failed_on_it_if_there_is_another():
-    view, workers = View(), [member(0), member(1, running=50)]
+    view, workers = FleetView(), [member(0), member(1, running=50)]
     view.regroup(workers)
-    itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+    planner = RoutePlanner(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
     chosen = []
     for _ in range(3):
-        chosen.append(itinerary.route().generation.worker)
-        itinerary.suspects.add(chosen[-1])
+        chosen.append(planner.route().generation.worker)
+        planner.suspects.add(chosen[-1])
     assert chosen == [workers[0], workers[1], workers[0]]
 
 
 def test_the_next_turn_finds_an_answer_before_its_worker_reports_it():
-    view = View()
+    view = FleetView()
     view.regroup(workers := [member(0), member(1)])
-    itinerary = Itinerary(view, bytes(32), array("I", range(100)), 0, may_skip_context=False)
-    itinerary.route()
-    itinerary.expect_answer(workers[1], list(range(100, 330)))
-    placed = Itinerary(view, bytes(32), array("I", range(340)), 0, may_skip_context=False).route().generation
+    planner = RoutePlanner(view, bytes(32), array("I", range(100)), 0, may_skip_context=False)
+    planner.route()
+    planner.expect_answer(workers[1], list(range(100, 330)))
+    placed = RoutePlanner(view, bytes(32), array("I", range(340)), 0, may_skip_context=False).route().generation
     assert (placed.worker, placed.num_to_compute) == (workers[1], 20)
 
 
 def test_a_worker_that_refused_a_prompt_is_no_source_for_it():
-    view = View()
+    view = FleetView()
     view.regroup([member(0), member(1)])
-    itinerary = Itinerary(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
-    itinerary.expect(route := itinerary.route(), route.generation)
-    itinerary.avoid(route.generation.worker)
-    assert itinerary.route().generation.num_to_compute == 200
+    planner = RoutePlanner(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+    planner.expect(route := planner.route(), route.generation)
+    planner.avoid(route.generation.worker)
+    assert planner.route().generation.num_to_compute == 200

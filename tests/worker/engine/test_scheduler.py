@@ -212,7 +212,7 @@ def test_a_step_that_runs_ahead_keeps_the_block_that_a_twin_replaces():
         if plan := ahead:
             plan.step.continue_from(results)
     assert [list(twin.token_ids[3:]) for twin in twins] == [expected(KINDS["full"], text(3), 12)] * 2
-    assert twins[0].holding.block(0, 1) is twins[1].holding.block(0, 1)
+    assert twins[0].block_table.block(0, 1) is twins[1].block_table.block(0, 1)
 
 
 def test_a_failed_step_leaves_nothing_in_the_cache():

@@ -6,7 +6,7 @@ from array import array
 import pytest
 
 from baton_shared.block_keys import Chain, path_tokens
-from baton_worker.cache.block_table import Holding
+from baton_worker.cache.block_table import BlockTable
 from baton_worker.cache.pool import Pool
 from baton_worker.engine.scheduler import Scheduler
 from tests.worker.engine.toy_model import BLOCK, KINDS, ToyRunner, expected, new_sequence, settings
@@ -74,9 +74,9 @@ class World:
                 self.scheduler.pull_failed(sequence)
                 continue
             kind, index = sequence.missing[0]
-            num_tokens = sequence.holding.num_computed
+            num_tokens = sequence.block_table.num_computed
             data = self._true_block(sequence.chain, num_tokens, kind, index)
-            self.runner.write_block(kind, sequence.holding.block(kind, index).pages, data)
+            self.runner.write_block(kind, sequence.block_table.block(kind, index).pages, data)
             self.scheduler.pulled(sequence)
 
     def prefetch(self):
@@ -89,9 +89,9 @@ class World:
     def squeeze(self):
         """Hold all the room that there is, so that whoever grows next is preempted."""
         if self.policy == "max-utilization":
-            self.leases.append(holding := Holding(self.pool, Chain(bytes(32), array("I"), BLOCK), b""))
+            self.leases.append(block_table := BlockTable(self.pool, Chain(bytes(32), array("I"), BLOCK), b""))
             for index in range(self.pool.num_available // self.kinds[0].num_pages):
-                holding._put(0, index, self.pool.allocate(0))
+                block_table._put(0, index, self.pool.allocate(0))
 
     def disturb(self):
         events = {self.admit: 0.2, self.cancel: 0.03, self.release_lease: 0.2, self.reset: 0.01, self.pull: 0.8}
@@ -131,11 +131,11 @@ class World:
                     self.scheduler.remove(sequence)
                 else:
                     self.scheduler.detach(sequence)
-                    self.leases.append(sequence.holding)
+                    self.leases.append(sequence.block_table)
 
     def check(self):
-        holdings = [sequence.holding for sequence in self.scheduler.running] + self.leases
-        held = [block for holding in holdings for blocks in holding._blocks for block in blocks.values()]
+        block_tables = [sequence.block_table for sequence in self.scheduler.running] + self.leases
+        held = [block for block_table in block_tables for blocks in block_table._blocks for block in blocks.values()]
         assert all(block.refs == held.count(block) for block in held)
         active = [page for block in set(held) for page in block.pages]
         cached = [
@@ -154,11 +154,11 @@ class World:
         runner, scheduler = ToyRunner(self.kinds, 200), Scheduler(pool, settings(step_tokens=100))
         sequence = new_sequence(pool, chain.token_ids[:num_tokens])
         scheduler.add(sequence)
-        while sequence.holding.num_computed < num_tokens:
+        while sequence.block_table.num_computed < num_tokens:
             plan = scheduler.schedule()
             scheduler.record(plan, runner.run(plan.step))
         length = path_tokens(chain.path(index, num_tokens))
-        return runner.read_block(kind, sequence.holding.block(kind, index).pages, length)
+        return runner.read_block(kind, sequence.block_table.block(kind, index).pages, length)
 
 
 @pytest.mark.parametrize("policy", ["max-utilization", "guaranteed-no-evict"])

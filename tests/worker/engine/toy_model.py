@@ -8,7 +8,7 @@ from itertools import count
 
 import msgspec
 
-from baton_shared.messages import Start
+from baton_shared.messages import StartRequest
 from baton_shared.sampling import Logprobs, Sampling
 from baton_worker.cache.kinds import Attention, Recurrent
 from baton_worker.engine.sequence import Sequence
@@ -38,7 +38,9 @@ def settings(**changes):
 def new_sequence(pool, prompt, max_tokens=1, output=(), *, sampling=None, **start):
     sampling = Sampling(max_tokens=max_tokens, **sampling or {})
     start = {"request_id": str(next(_IDS)), "phase": "both", "root": bytes(32)} | start
-    return Sequence(pool, Start(prompt=array("I", prompt).tobytes(), outputs={}, sampling=sampling, **start), 0, output)
+    return Sequence(
+        pool, StartRequest(prompt=array("I", prompt).tobytes(), outputs={}, sampling=sampling, **start), 0, output
+    )
 
 
 def _first_visible(kind, position):

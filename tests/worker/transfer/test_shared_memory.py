@@ -9,7 +9,7 @@ import torch
 
 from baton_worker import metrics
 from baton_worker.settings import WorkerSettings
-from baton_worker.transfer import mapped_pool as sharing
+from baton_worker.transfer import mapped_pool
 from tests.checkpoints import greedy
 from tests.engines import generate, running
 from tests.steps import load, random_tokens
@@ -42,7 +42,7 @@ async def test_an_idle_worker_has_the_host_supply_a_tenth_of_its_pool_past_what_
     async with running(load(tiny_model), SETTINGS) as engine:
         pool, memory = engine.scheduler.pool, engine.runner.shared.mappings[0].handle
         await generate(engine, PROMPT, 1)
-        while await engine.stepper.touch_ahead(pool.num_used):
+        while await engine.executor.touch_ahead(pool.num_used):
             pass
         num_resident = Path(memory.memory.link).stat().st_blocks * 512 / memory.page_bytes
         assert num_resident == pytest.approx(19 + pool.num_pages / 10, abs=2)
@@ -52,7 +52,7 @@ async def test_an_idle_worker_has_the_host_supply_a_tenth_of_its_pool_past_what_
 async def test_a_block_that_is_given_away_while_it_is_copied_is_recomputed(tiny_model, monkeypatch):
     async with running(load(tiny_model), SETTINGS) as peer, running(load(tiny_model), SETTINGS) as engine:
         await generate(peer, PROMPT, 1)
-        pool, copy = peer.scheduler.pool, sharing._PeerPools.copy
+        pool, copy = peer.scheduler.pool, mapped_pool._PeerPools.copy
 
         def evict_and_copy(self, pages):
             taken = [pool.allocate(0) for _ in range(pool.num_pages - 5)]  # all but the prompt's first five
@@ -61,7 +61,7 @@ async def test_a_block_that_is_given_away_while_it_is_copied_is_recomputed(tiny_
                 pool.release(block)
             copy(self, pages)
 
-        monkeypatch.setattr(sharing._PeerPools, "copy", evict_and_copy)
+        monkeypatch.setattr(mapped_pool._PeerPools, "copy", evict_and_copy)
         answer = await generate(engine, PROMPT, 8, peer=peer)
     assert answer.tokens == greedy(tiny_model, PROMPT, 8)
     assert answer.num_cached_tokens == 5 * 16
@@ -69,7 +69,7 @@ async def test_a_block_that_is_given_away_while_it_is_copied_is_recomputed(tiny_
 
 def test_only_a_pool_that_is_here_alike_and_readable_is_opened(caplog):
     def pools(page_bytes=64, order="plain"):
-        return sharing.SharedPools([sharing.Mapping.allocate(4, page_bytes, torch.device("cpu"))], order)
+        return mapped_pool.SharedPools([mapped_pool.Mapping.allocate(4, page_bytes, torch.device("cpu"))], order)
 
     def altered(change):
         introduction = msgspec.msgpack.decode(theirs.introduction)

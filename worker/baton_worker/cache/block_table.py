@@ -8,7 +8,7 @@ from baton_worker.cache.pool import Pool
 from baton_worker.cache.tree import Block
 
 
-class Holding:
+class BlockTable:
     """Between steps, it has exactly the blocks that each layer kind needs to go on from `num_computed`."""
 
     def __init__(self, pool: Pool, chain: Chain, tenant: bytes) -> None:

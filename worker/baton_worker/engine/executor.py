@@ -11,7 +11,7 @@ from baton_worker.engine.watchdog import Rate, Watchdog
 Launch = Future[list[Result]]
 
 
-class Stepper:
+class StepExecutor:
     def __init__(self, runner: Runner, thread: Executor) -> None:
         self.rate = Rate()
         self.watchdog = Watchdog()

@@ -7,11 +7,11 @@ from contextlib import suppress
 from time import perf_counter
 
 from baton_shared.errors import RequestError
-from baton_shared.messages import Failed, Source, Start
+from baton_shared.messages import Failed, Source, StartRequest
 from baton_worker import metrics
 from baton_worker.cache.pool import Pool
-from baton_worker.engine.executor import Stepper
-from baton_worker.engine.request import Request
+from baton_worker.engine.executor import StepExecutor
+from baton_worker.engine.request import EngineRequest
 from baton_worker.engine.scheduler import Plan, Scheduler
 from baton_worker.engine.sequence import Sequence
 from baton_worker.engine.step import Result, Runner
@@ -34,24 +34,24 @@ class Engine:
         self.runner = runner
         epochs = runner.shared.epochs if runner.shared else None
         self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
-        self.requests: dict[str, Request] = {}
+        self.requests: dict[str, EngineRequest] = {}
         self.exchange = Exchange(runner, self.scheduler, peers, self.requests)
-        self.stepper = Stepper(runner, thread)
+        self.executor = StepExecutor(runner, thread)
         self._num_failed_steps = 0
         self._has_work = asyncio.Event()
         self.leases = Leases(settings.lease_seconds, self._has_work.set)
         self._pulls: dict[Sequence, asyncio.Task[None]] = {}
 
-    def admit(self, start: Start, outbox: Outbox) -> Request:
-        request = self.requests[start.request_id] = Request(start, outbox)
+    def admit(self, start: StartRequest, outbox: Outbox) -> EngineRequest:
+        request = self.requests[start.request_id] = EngineRequest(start, outbox)
         return request
 
-    def prefetch(self, request: Request, source: Source, awaited: str) -> None:
+    def prefetch(self, request: EngineRequest, source: Source, awaited: str) -> None:
         if request.may_commit and not request.prefetch:
             request.prefetch = asyncio.create_task(self.exchange.prefetch(source, request.start, awaited))
 
     def submit(
-        self, request: Request, outputs: dict[int, list[int]], source: Source | None, num_at_source: int | None
+        self, request: EngineRequest, outputs: dict[int, list[int]], source: Source | None, num_at_source: int | None
     ) -> None:
         """Run a request's choices from `outputs` on. `num_at_source` is None in a hand-off, where that is all."""
         request.end_prefetch()
@@ -59,7 +59,7 @@ class Engine:
         request.choices &= outputs.keys()
         for choice in sorted(request.choices):
             sequence = request.sequences[choice] = Sequence(self.scheduler.pool, request.start, choice, outputs[choice])
-            sequence.holding.may_commit = request.may_commit
+            sequence.block_table.may_commit = request.may_commit
             if source:
                 sequence.source = source
                 sequence.num_at_source = len(sequence.token_ids) - 1 if num_at_source is None else num_at_source
@@ -114,11 +114,11 @@ class Engine:
                     await asyncio.wait_for(self._has_work.wait(), GRACE_SECONDS / 4)
                 self.leases.revoke_oldest()
             else:
-                while not self._has_work.is_set() and await self.stepper.touch_ahead(self.scheduler.pool.num_used):
+                while not self._has_work.is_set() and await self.executor.touch_ahead(self.scheduler.pool.num_used):
                     pass
                 await self._has_work.wait()
 
-    def _begin(self, request: Request, sequence: Sequence) -> None:
+    def _begin(self, request: EngineRequest, sequence: Sequence) -> None:
         if request.queue_seconds is None:
             request.queue_seconds = perf_counter() - request.waiting_since
         if sequence.missing:
@@ -128,12 +128,12 @@ class Engine:
         """Run a plan, and then for as long as possible the next one while this thread deals with the last."""
         self._apply_grammars(first)
         plan: Plan | None = first
-        launch = self.stepper.launch(first.step)
+        launch = self.executor.launch(first.step)
         while plan:
             ahead = self.scheduler.schedule_ahead(plan)
-            next_launch = self.stepper.launch(ahead.step, after=launch) if ahead else launch
+            next_launch = self.executor.launch(ahead.step, after=launch) if ahead else launch
             try:
-                results = await self.stepper.results(plan.step, launch)
+                results = await self.executor.results(plan.step, launch)
             except Exception:
                 self._num_failed_steps += 1
                 if self._num_failed_steps >= MAX_FAILED_STEPS:
@@ -157,24 +157,24 @@ class Engine:
                 except RequestError as error:
                     self.fail(sequence.request_id, error)
 
-    def _emit(self, request: Request, sequence: Sequence, result: Result) -> None:
+    def _emit(self, request: EngineRequest, sequence: Sequence, result: Result) -> None:
         request_id, output = sequence.request_id, request.report(sequence, result.logprobs)
         if output.finish_reason:
             self.stop(request_id, sequence.choice)
         elif request.start.phase == "context":
             self._close(request, sequence.choice)
             self.scheduler.detach(sequence)
-            self.leases.grant(request_id, request.outbox, sequence.holding)
+            self.leases.grant(request_id, request.outbox, sequence.block_table)
         elif request.grammar:
             request.matchers[sequence.choice].consume([output.token_id])
 
-    def _close(self, request: Request, choice: int) -> Sequence | None:
+    def _close(self, request: EngineRequest, choice: int) -> Sequence | None:
         request.choices.discard(choice)
         if not request.choices:
             self.requests.pop(request.start.request_id).end()
         return request.sequences.pop(choice, None)
 
-    async def _pull(self, request: Request, sequence: Sequence) -> None:
+    async def _pull(self, request: EngineRequest, sequence: Sequence) -> None:
         assert sequence.source
         began = perf_counter()
         try:

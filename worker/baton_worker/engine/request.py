@@ -4,7 +4,7 @@ import asyncio
 from time import perf_counter
 
 from baton_shared.block_keys import TOKEN_BYTES
-from baton_shared.messages import Output, Reuse, Start
+from baton_shared.messages import Reuse, StartRequest, TokenOutput
 from baton_shared.request_log import log_request, milliseconds
 from baton_shared.sampling import Logprobs
 from baton_worker.engine.grammar import Matcher
@@ -12,8 +12,8 @@ from baton_worker.engine.sequence import Sequence
 from baton_worker.relay.outbox import Outbox
 
 
-class Request:
-    def __init__(self, start: Start, outbox: Outbox) -> None:
+class EngineRequest:
+    def __init__(self, start: StartRequest, outbox: Outbox) -> None:
         self.start = start
         self.outbox = outbox
         self.choices = set(start.outputs)  # those that are open
@@ -30,7 +30,7 @@ class Request:
         self._reuse: Reuse | None = None  # as first reported, but for the count of cached tokens
         self._num_output_tokens = 0
 
-    def report(self, sequence: Sequence, logprobs: Logprobs | None) -> Output:
+    def report(self, sequence: Sequence, logprobs: Logprobs | None) -> TokenOutput:
         """Tell the router of a sequence's new token."""
         request_id, num_cached = self.start.request_id, sequence.num_cached_tokens
         if self._reuse is None:
@@ -42,7 +42,7 @@ class Request:
         elif num_cached < self._reuse.num_cached_tokens:
             self._reuse.num_cached_tokens = num_cached
             self.outbox.notify(Reuse(request_id, num_cached))
-        output = Output(request_id, sequence.choice, sequence.token_ids[-1], sequence.finish_reason(), logprobs)
+        output = TokenOutput(request_id, sequence.choice, sequence.token_ids[-1], sequence.finish_reason(), logprobs)
         self.outbox.output(output)
         self._num_output_tokens += 1
         return output

@@ -68,12 +68,12 @@ class Scheduler:
     def reset(self, tenant: bytes | None) -> None:
         self.pool.reset(tenant)
         for sequence in self.running + self.waiting:
-            if tenant in (None, sequence.holding.tenant):
-                sequence.holding.may_commit = False
+            if tenant in (None, sequence.block_table.tenant):
+                sequence.block_table.may_commit = False
 
     def pulled(self, sequence: Sequence) -> None:
         """The first of a sequence's missing blocks has been filled."""
-        sequence.holding.commit(*sequence.missing.pop(0))
+        sequence.block_table.commit(*sequence.missing.pop(0))
 
     def pull_failed(self, sequence: Sequence) -> None:
         """The sequence starts over from what the cache has, which includes the blocks that did arrive."""
@@ -122,7 +122,7 @@ class Scheduler:
         ahead = Plan(Step([], []), plan.sequences, [])
         for sequence in plan.sequences:
             start = len(sequence.token_ids)
-            tables = sequence.holding.prepare(start, start + 1, ahead.step.copies)
+            tables = sequence.block_table.prepare(start, start + 1, ahead.step.copies)
             assert tables is not None
             ahead.step.spans.append(Span([0], start, tables, sequence.draw(start + 1)))
         return ahead
@@ -134,7 +134,7 @@ class Scheduler:
         self._num_steps += 1
         drawn = []
         for sequence, span, result in zip(plan.sequences, plan.step.spans, results, strict=True):
-            sequence.holding.advance(span.start + len(span.token_ids), plan.is_followed)
+            sequence.block_table.advance(span.start + len(span.token_ids), plan.is_followed)
             sequence.scores[span.start : span.start + len(result.scores)] = result.scores
             if result.token_id is not None:
                 sequence.token_ids.append(result.token_id)
@@ -148,30 +148,30 @@ class Scheduler:
         """A step has failed. Nothing that it wrote is kept, and the caller removes its sequences."""
         wanted, self._in_step = self._in_step, {}
         for sequence in plan.sequences:
-            sequence.holding.may_commit = False
+            sequence.block_table.may_commit = False
             if not wanted[sequence]:
                 self._stop_running(sequence)
 
     def detach(self, sequence: Sequence) -> None:
         """End a sequence that has just drawn a token, and leave its holding to the caller, for a lease."""
         self.running.remove(sequence)
-        sequence.holding.commit_last()
+        sequence.block_table.commit_last()
 
     def find_leader(self, chain: Chain, num_cached: int, limit: int, among: list[Sequence]) -> Leader | None:
         """A sequence that is about to have more of a prompt than the cache has. Waiting for it computes that once."""
         size = chain.block_size
         first = num_cached // size + 1
         for other in among:
-            if (other.missing or other.num_uncomputed > 1) and other.holding.may_commit:
+            if (other.missing or other.num_uncomputed > 1) and other.block_table.may_commit:
                 num_shared = chain.shared_blocks(other.chain, first, limit // size) * size
                 if num_shared and self.is_underway(leader := (other, num_shared)):
-                    other.holding.snapshots.add(num_shared)
+                    other.block_table.snapshots.add(num_shared)
                     return leader
         return None
 
     def is_underway(self, leader: Leader) -> bool:
         other, num_shared = leader
-        is_behind = bool(other.missing) or other.holding.num_computed < num_shared
+        is_behind = bool(other.missing) or other.block_table.num_computed < num_shared
         return is_behind and (other in self.running or other in self.waiting)
 
     def _rank(self, sequence: Sequence) -> tuple[float, tuple[int, int]]:
@@ -194,13 +194,13 @@ class Scheduler:
             num_tokens = max(num_tokens, min(sequence.num_at_source, sequence.reuse_limit))
 
             is_alone = self.pool.num_active == 0 and not self.running  # then it fits: start-up has checked that
-            missing = sequence.holding.resume(num_tokens)
+            missing = sequence.block_table.resume(num_tokens)
             if missing is None:
                 return
             sequence.missing = missing
             promised += self._pages_to_come(sequence)
             if promised > self.pool.num_available and not is_alone:
-                sequence.holding.release()
+                sequence.block_table.release()
                 sequence.missing = []
                 return
 
@@ -211,7 +211,7 @@ class Scheduler:
             if self._has_state:
                 # Later prompts will share this one's end, or branch off where it does.
                 size, limit = sequence.chain.block_size, len(sequence.token_ids) - 1
-                sequence.holding.snapshots |= {
+                sequence.block_table.snapshots |= {
                     limit // size * size,
                     shared_blocks(self.pool, sequence.chain, limit) * size,
                 }
@@ -220,19 +220,19 @@ class Scheduler:
         horizon = sequence.final_length - 1 if self._reserve_to_end else len(sequence.token_ids)
         # A block that is pulled is committed, so it has to be copied before it can be written.
         copies = sum(kind.num_pages for kind in self.pool.kinds) if sequence.missing else 0
-        return sequence.holding.pages_to_reach(horizon, self._step_tokens) + copies
+        return sequence.block_table.pages_to_reach(horizon, self._step_tokens) + copies
 
     def _span_length(self, sequence: Sequence, budget: int) -> int:
         num_tokens = min(sequence.num_uncomputed, budget)
         if self._has_state:  # a state exists only where a span ends
-            start = sequence.holding.num_computed
-            return min([num_tokens, *(point - start for point in sequence.holding.snapshots if point > start)])
+            start = sequence.block_table.num_computed
+            return min([num_tokens, *(point - start for point in sequence.block_table.snapshots if point > start)])
         return num_tokens
 
     def _add_span(self, plan: Plan, sequence: Sequence, num_tokens: int) -> bool:
-        start = sequence.holding.num_computed
+        start = sequence.block_table.num_computed
         end = start + num_tokens
-        tables = sequence.holding.prepare(start, end, plan.step.copies)
+        tables = sequence.block_table.prepare(start, end, plan.step.copies)
         if tables is None:
             return False
         span = Span(sequence.token_ids[start:end], start, tables)
@@ -247,6 +247,6 @@ class Scheduler:
     def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         if not sequence.missing:
-            sequence.holding.commit_last()
-        sequence.holding.release()
+            sequence.block_table.commit_last()
+        sequence.block_table.release()
         sequence.missing, sequence.num_at_source = [], 0

@@ -3,9 +3,9 @@
 from array import array
 
 from baton_shared.block_keys import Chain
-from baton_shared.messages import FinishReason, Source, Start
+from baton_shared.messages import FinishReason, Source, StartRequest
 from baton_shared.sampling import Logprobs
-from baton_worker.cache.block_table import Holding
+from baton_worker.cache.block_table import BlockTable
 from baton_worker.cache.pool import Pool
 from baton_worker.engine.step import Draw
 
@@ -15,7 +15,7 @@ Leader = tuple["Sequence", int]  # a sequence to wait for, until it has computed
 class Sequence:
     """Its computed tokens catch up with its known tokens, and then it draws another. There are no phases."""
 
-    def __init__(self, pool: Pool, start: Start, choice: int, output: list[int]) -> None:
+    def __init__(self, pool: Pool, start: StartRequest, choice: int, output: list[int]) -> None:
         self.request_id = start.request_id
         self.choice = choice
         self.sampling = start.sampling
@@ -24,7 +24,7 @@ class Sequence:
         self.num_prompt_tokens = len(self.token_ids)
         self.token_ids.extend(output)
         self.chain = Chain(start.root, self.token_ids, pool.kinds[0].block_size)
-        self.holding = Holding(pool, self.chain, start.tenant)
+        self.block_table = BlockTable(pool, self.chain, start.tenant)
 
         self._max_tokens = self.num_prompt_tokens + start.sampling.max_tokens
         # The length at which this worker's part is over.
@@ -36,7 +36,7 @@ class Sequence:
 
         sampling = start.sampling
         has_penalties = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        self._draws_blindly = not (has_penalties or sampling.grammar)
+        self._can_sample_without_history = not (has_penalties or sampling.grammar)
 
         self.arrival = (0, 0)  # the scheduler's step, and the sequence's number
         self.num_expected = 0  # while it waits: the tokens that it will not have to compute
@@ -47,7 +47,7 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
-        return len(self.token_ids) - self.holding.num_computed
+        return len(self.token_ids) - self.block_table.num_computed
 
     @property
     def reuse_limit(self) -> int:
@@ -57,7 +57,7 @@ class Sequence:
     @property
     def can_run_ahead(self) -> bool:
         """Whether the step after its next draw can be scheduled without knowing that token."""
-        return self._draws_blindly and len(self.token_ids) + 1 < self.final_length
+        return self._can_sample_without_history and len(self.token_ids) + 1 < self.final_length
 
     def draw(self, position: int) -> Draw:
         return Draw(self.sampling, self.choice, position, self.token_ids, self.num_prompt_tokens)

@@ -20,7 +20,7 @@ from baton_shared.messages import (
     Renew,
     Reset,
     Resume,
-    Start,
+    StartRequest,
     Status,
     Stop,
 )
@@ -29,7 +29,7 @@ from baton_shared.rendering.renderer import Renderer
 from baton_worker import metrics
 from baton_worker.engine.grammar import Grammars
 from baton_worker.engine.loop import Engine
-from baton_worker.engine.request import Request
+from baton_worker.engine.request import EngineRequest
 from baton_worker.relay.outbox import Outbox
 from baton_worker.settings import WorkerSettings
 
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 _TENANT_WEIGHT = 3
 
 
-class Intake:
+class Admission:
     def __init__(self, engine: Engine, renderer: Renderer, grammars: Grammars, settings: WorkerSettings) -> None:
         self.engine = engine
         self.is_draining = False
@@ -50,7 +50,7 @@ class Intake:
     def handle(self, command: Command, outbox: Outbox) -> None:
         engine, request_id = self.engine, command.request_id
         match command:
-            case Start():
+            case StartRequest():
                 try:
                     self._check(command)
                 except RequestError as error:
@@ -93,11 +93,11 @@ class Intake:
             waiting=len(scheduler.waiting) + sum(len(request.choices) for request in unsubmitted),
             queued_tokens=scheduler.num_queued_tokens,
             blocks=scheduler.pool.counts(),
-            compute_rate=engine.stepper.rate.value,
+            compute_rate=engine.executor.rate.value,
             fetch_rate=engine.exchange.rate.value,
         )
 
-    def _check(self, start: Start) -> None:
+    def _check(self, start: StartRequest) -> None:
         runner = self.engine.runner
         if self.is_draining:
             raise RequestError("The worker is draining.", status=503)
@@ -116,7 +116,7 @@ class Intake:
         if not start.is_retry and not self._has_place(start.tenant, len(start.outputs)):
             raise RequestError("The server is at capacity. Try again shortly.", status=429)
 
-    def _fitted(self, start: Start) -> Start:
+    def _fitted(self, start: StartRequest) -> StartRequest:
         """A request that has failed over may have been budgeted before this worker, which holds less, joined."""
         room = self.engine.runner.max_model_len - len(start.prompt) // TOKEN_BYTES
         if start.sampling.max_tokens > room:
@@ -132,7 +132,7 @@ class Intake:
         num_own += num_before if tenant else 0
         return not requests or num_own < _TENANT_WEIGHT * (num_free - num_before)
 
-    async def _prepare(self, request: Request) -> None:
+    async def _prepare(self, request: EngineRequest) -> None:
         """The slow part of taking a request in, during which the request may be cancelled."""
         start = request.start
         try:
@@ -150,7 +150,7 @@ class Intake:
             log.exception("Request %s could not be taken in", start.request_id)
             self.engine.fail(start.request_id, RequestError("The worker failed on this request.", status=500))
 
-    async def _render_again(self, start: Start) -> None:
+    async def _render_again(self, start: StartRequest) -> None:
         chat = msgspec.json.decode(start.chat, type=Chat)
         if await asyncio.to_thread(self._renderer.render, chat, start.tenant.hex()) != array("I", start.prompt):
             metrics.RENDER_MISMATCHES.inc()

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from baton_shared.messages import Notice, Output, Status
+from baton_shared.messages import Notice, Status, TokenOutput
 
 
 class Outbox:
@@ -13,17 +13,17 @@ class Outbox:
         self.last_status: Status | None = None  # that this router was sent
         self.quiet_seconds = 0.0  # since then, rounded up to a tick
         self._notices: list[Notice] = []
-        self._outputs: list[Output] = []
+        self._outputs: list[TokenOutput] = []
 
     def notify(self, notice: Notice) -> None:
         self._notices.append(notice)
         self.has_news.set()
 
-    def output(self, output: Output) -> None:
+    def output(self, output: TokenOutput) -> None:
         self._outputs.append(output)
         self.has_news.set()
 
-    def take(self) -> tuple[list[Notice], list[Output]]:
+    def take(self) -> tuple[list[Notice], list[TokenOutput]]:
         news = self._notices, self._outputs
         self._notices, self._outputs = [], []
         self.has_news.clear()

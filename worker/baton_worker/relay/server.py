@@ -22,9 +22,9 @@ from baton_shared.messages import (
 )
 from baton_shared.signing import Receiver, Replies, SignatureError
 from baton_worker import metrics
-from baton_worker.relay.admission import Intake
+from baton_worker.relay.admission import Admission
 from baton_worker.relay.outbox import Outbox
-from baton_worker.transfer import tcp as transfer
+from baton_worker.transfer import tcp
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Server:
 
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
-        self._intake: Intake | None = None
+        self._admission: Admission | None = None
         self._outboxes: set[Outbox] = set()
         self.app = web.Application(client_max_size=MAX_MESSAGE_BYTES)
         self.app.add_routes(
@@ -53,13 +53,13 @@ class Server:
             ]
         )
 
-    def open(self, intake: Intake) -> None:
-        self._intake = intake
+    def open(self, admission: Admission) -> None:
+        self._admission = admission
         for outbox in self._outboxes:
             self._introduce(outbox)
 
     def status(self) -> Status:
-        return self._intake.status() if self._intake else Status()
+        return self._admission.status() if self._admission else Status()
 
     def report(self) -> None:
         """Send every router the status now."""
@@ -69,8 +69,8 @@ class Server:
     async def keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            if self._intake:
-                self._intake.engine.stepper.watchdog.tick(_TICK_SECONDS)
+            if self._admission:
+                self._admission.engine.executor.watchdog.tick(_TICK_SECONDS)
             status = self.status()
             for outbox in self._outboxes:
                 outbox.quiet_seconds += _TICK_SECONDS
@@ -79,12 +79,12 @@ class Server:
 
     @property
     def _is_stalled(self) -> bool:
-        return self._intake is not None and self._intake.engine.stepper.watchdog.is_stalled
+        return self._admission is not None and self._admission.engine.executor.watchdog.is_stalled
 
     def _introduce(self, outbox: Outbox) -> None:
         outbox.has_news.set()
-        if self._intake:
-            engine = self._intake.engine
+        if self._admission:
+            engine = self._admission.engine
             outbox.notify(Serving(engine.exchange.format, engine.runner.max_model_len, engine.leases.seconds))
 
     async def _relay(self, request: web.Request) -> web.WebSocketResponse:
@@ -105,8 +105,8 @@ class Server:
                 command = _COMMANDS.decode(
                     self._receiver.open(message.data if message.type is WSMsgType.BINARY else b"")
                 )
-                if self._intake:
-                    self._intake.handle(command, outbox)
+                if self._admission:
+                    self._admission.handle(command, outbox)
                 else:
                     outbox.notify(Failed(command.request_id, 503, "The worker is starting."))
         except (SignatureError, msgspec.DecodeError) as error:
@@ -118,8 +118,8 @@ class Server:
             self._outboxes.discard(outbox)
             if sender:
                 sender.cancel()
-            if self._intake:
-                self._intake.hang_up(outbox)
+            if self._admission:
+                self._admission.hang_up(outbox)
         return socket
 
     async def _send(self, socket: web.WebSocketResponse, outbox: Outbox, replies: Replies) -> None:
@@ -138,14 +138,14 @@ class Server:
             question = _QUESTIONS.decode(body)
         except (SignatureError, msgspec.DecodeError) as error:
             return web.Response(status=403, text=_refuse(request, error))
-        if self._intake is None or self._is_stalled:
+        if self._admission is None or self._is_stalled:
             return web.Response(status=503, text="not ready")
-        exchange = self._intake.engine.exchange
+        exchange = self._admission.engine.exchange
         if question.format != exchange.format:
             return web.Response(
                 status=409, text=f"the workers differ in {differences(question.format, exchange.format)}"
             )
-        return await transfer.answer(request, replies, self._until_stalled(exchange.answer(question)))
+        return await tcp.answer(request, replies, self._until_stalled(exchange.answer(question)))
 
     async def _until_stalled(self, bodies: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """A peer must not go on waiting for blocks from a step that hangs."""
@@ -162,7 +162,7 @@ class Server:
         return web.Response(status=200 if state == "ready" else 503, text=state)
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        metrics.observe(self.status(), len(self._intake.engine.leases) if self._intake else 0)
+        metrics.observe(self.status(), len(self._admission.engine.leases) if self._admission else 0)
         response: web.StreamResponse = await make_aiohttp_handler(metrics.REGISTRY)(request)
         return response
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from baton_worker.engine.step import Result, SharedPool, Span, Step
 from baton_worker.runner.device.hardware import Kernels
 from baton_worker.runner.device.streams import finish
-from baton_worker.runner.forward.batch import Batch, Forward
+from baton_worker.runner.forward.batch import Forward, ForwardBatch
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.sampler import sample, score
 
@@ -64,7 +64,7 @@ class ModelRunner:
             end += len(span.token_ids)
             if span.draw:
                 drawn_rows.append(end - 1)
-        logits = self._forward(Batch.pack(spans, drawn_rows + scored_rows, self.store))
+        logits = self._forward(ForwardBatch.pack(spans, drawn_rows + scored_rows, self.store))
 
         if drawn_rows:
             draws = [span.draw for span in spans if span.draw]

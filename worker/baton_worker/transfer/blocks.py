@@ -12,7 +12,7 @@ import msgspec
 from msgspec import structs
 
 from baton_shared.block_keys import Chain, path_tokens
-from baton_shared.messages import Ask, CacheFormat, Meet, Pull, Question, Source, Start
+from baton_shared.messages import CacheFormat, PoolQuery, PrefixQuery, Pull, Question, Source, StartRequest
 from baton_worker import metrics
 from baton_worker.cache.prefixes import longest_prefix, shared_blocks, touch
 from baton_worker.cache.tree import Block, Tree
@@ -20,7 +20,7 @@ from baton_worker.engine.scheduler import Scheduler
 from baton_worker.engine.sequence import Sequence
 from baton_worker.engine.step import Runner
 from baton_worker.engine.watchdog import Rate
-from baton_worker.transfer.shared_memory import Neighbours, Place, copy_blocks
+from baton_worker.transfer.shared_memory import LocalPeers, Place, copy_blocks
 from baton_worker.transfer.tcp import Peers
 
 _SIGN_OF_LIFE_SECONDS = 1.0
@@ -40,7 +40,7 @@ class Exchange:
         self._scheduler = scheduler
         self._peers = peers
         self._request_ids = request_ids
-        self._neighbours = Neighbours()
+        self._local_peers = LocalPeers()
         self._progress = asyncio.Event()
 
     def note_progress(self) -> None:
@@ -48,19 +48,19 @@ class Exchange:
         self._progress.set()
         self._progress.clear()
 
-    async def ask(self, source: Source, start: Start) -> int:
+    async def ask(self, source: Source, start: StartRequest) -> int:
         """How many of a request's prompt tokens `source` can give, once it has computed what it is computing."""
-        return await self._peers.ask(source, Ask(self.format, start.root, start.prompt))
+        return await self._peers.ask(source, PrefixQuery(self.format, start.root, start.prompt))
 
     async def pull(self, source: Source, sequence: Sequence) -> None:
         """Fill a sequence's missing blocks, or else send it back to wait."""
-        began, num_blocks, holding = time.perf_counter(), len(sequence.missing), sequence.holding
-        paths = [(kind, sequence.chain.path(index, holding.num_computed)) for kind, index in sequence.missing]
+        began, num_blocks, block_table = time.perf_counter(), len(sequence.missing), sequence.block_table
+        paths = [(kind, sequence.chain.path(index, block_table.num_computed)) for kind, index in sequence.missing]
         num_tokens = len({index for _, index in sequence.missing}) * self.format.block_size
         try:
             async with aclosing(self._deliveries(source, Pull(self.format, paths))) as deliveries:
                 async for num_come, fill in deliveries:
-                    num_good = fill([holding.block(*place) for place in sequence.missing[:num_come]])
+                    num_good = fill([block_table.block(*place) for place in sequence.missing[:num_come]])
                     for _ in range(num_good):
                         self._scheduler.pulled(sequence)
                     if num_good < num_come:
@@ -69,10 +69,10 @@ class Exchange:
             if sequence.missing:  # a sequence that has been removed misses nothing
                 metrics.FAILED_PULLS.inc()
                 self._scheduler.pull_failed(sequence)
-        if num_blocks >= _MIN_TIMED_BLOCKS and holding.num_computed:
+        if num_blocks >= _MIN_TIMED_BLOCKS and block_table.num_computed:
             self.rate.add(num_tokens, time.perf_counter() - began)
 
-    async def prefetch(self, source: Source, start: Start, awaited: str) -> None:
+    async def prefetch(self, source: Source, start: StartRequest, awaited: str) -> None:
         """Bring a prompt's full blocks into the cache while `source` computes them, so that the hand-off finds them
         here. Only full attention is sure to need them all.
         """
@@ -105,14 +105,14 @@ class Exchange:
 
     def answer(self, question: Question) -> AsyncIterator[bytes]:
         match question:
-            case Ask():
+            case PrefixQuery():
                 return self.offer(question)
-            case Meet():
+            case PoolQuery():
                 return self._introduce()
             case Pull():
                 return self.give(question)
 
-    async def offer(self, ask: Ask) -> AsyncIterator[bytes]:
+    async def offer(self, ask: PrefixQuery) -> AsyncIterator[bytes]:
         scheduler = self._scheduler
         chain = Chain(ask.root, array("I", ask.prompt), self.format.block_size)
         limit = len(chain.token_ids) - 1
@@ -151,14 +151,14 @@ class Exchange:
 
     async def _deliveries(self, source: Source, pull: Pull) -> AsyncGenerator[_Delivery]:
         """Through shared memory if `source` is a neighbour, and otherwise in the frames themselves."""
-        pool = self._neighbours.pools.get(source.boot_id)
-        if (shared := self._runner.shared) and source.boot_id not in self._neighbours.pools:
-            answers = [frame async for frame in self._peers.request(source, Meet(self.format))]
+        pool = self._local_peers.pools.get(source.boot_id)
+        if (shared := self._runner.shared) and source.boot_id not in self._local_peers.pools:
+            answers = [frame async for frame in self._peers.request(source, PoolQuery(self.format))]
             if not answers:
                 return
             introduction = msgspec.msgpack.decode(answers[0], type=bytes | None)
             pool = shared.open(introduction) if introduction else None
-        self._neighbours.keep(source.boot_id, pool)
+        self._local_peers.keep(source.boot_id, pool)
         async with aclosing(self._peers.request(source, structs.replace(pull, in_place=pool is not None))) as frames:
             async for frame in frames:
                 if pool is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from baton_worker.cache.block_table import Holding
+from baton_worker.cache.block_table import BlockTable
 
 # Under pressure a lease may be revoked, but not before its puller has had this long.
 GRACE_SECONDS = 1.0
@@ -16,7 +16,7 @@ GRACE_SECONDS = 1.0
 
 class _Lease(Struct):
     owner: object
-    holdings: list[Holding]
+    block_tables: list[BlockTable]
     granted: float
     expiry: asyncio.TimerHandle | None = None
 
@@ -33,9 +33,9 @@ class Leases:
     def __len__(self) -> int:
         return len(self._leases)
 
-    def grant(self, request_id: str, owner: object, holding: Holding) -> None:
+    def grant(self, request_id: str, owner: object, block_table: BlockTable) -> None:
         lease = self._leases.setdefault(request_id, _Lease(owner, [], asyncio.get_running_loop().time()))
-        lease.holdings.append(holding)
+        lease.block_tables.append(block_table)
         self.renew(request_id)
 
     def renew(self, request_id: str) -> None:
@@ -48,8 +48,8 @@ class Leases:
         if lease := self._leases.pop(request_id, None):
             if lease.expiry:
                 lease.expiry.cancel()
-            for holding in lease.holdings:
-                holding.release()
+            for block_table in lease.block_tables:
+                block_table.release()
             self._on_release()
 
     def release_all(self, owner: object) -> None:

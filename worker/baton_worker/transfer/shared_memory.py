@@ -33,7 +33,7 @@ def copy_blocks(pool: PeerPool, places: Sequence[Place], blocks: Sequence[Block]
     return num_good
 
 
-class Neighbours:
+class LocalPeers:
     """The pools of the peers that were lately pulled from, by boot id. None stands for one that is out of reach."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from baton_shared.messages import MAX_MESSAGE_BYTES, Ask, Question, Source
+from baton_shared.messages import MAX_MESSAGE_BYTES, PrefixQuery, Question, Source
 from baton_shared.signing import MAC_BYTES, Keyring, Replies, SignatureError, seal_question
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Peers:
         self._session = session
         self._keyring = keyring
 
-    async def ask(self, source: Source, ask: Ask) -> int:
+    async def ask(self, source: Source, ask: PrefixQuery) -> int:
         async with aclosing(self.request(source, ask)) as frames:
             return sum([msgspec.msgpack.decode(frame, type=int) async for frame in frames])
 

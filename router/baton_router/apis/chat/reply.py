@@ -5,11 +5,11 @@ from typing import Any
 
 from baton_router.apis.chat.request import ChatBody
 from baton_router.apis.choices import ChoicesReply
-from baton_router.apis.http_request import Exchange, data_event
+from baton_router.apis.http_request import HttpRequest, data_event
 from baton_router.apis.logprobs import logprob_entries
 from baton_router.intake.turns import tool_call
 from baton_router.output.events import Reasoning, Text
-from baton_router.output.request_output import Answer, Delta
+from baton_router.output.request_output import Delta, RequestOutput
 
 
 class ChatReply(ChoicesReply):
@@ -17,9 +17,9 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, exchange: Exchange, body: ChatBody, model: str, answer: Answer) -> None:
-        super().__init__(exchange, body, model, answer)
-        self._num_calls = [0] * len(answer.choices)
+    def __init__(self, http: HttpRequest, body: ChatBody, model: str, output: RequestOutput) -> None:
+        super().__init__(http, body, model, output)
+        self._num_calls = [0] * len(output.choices)
         self._opened = False
 
     async def whole(self, totals: list[Delta]) -> dict[str, Any]:
@@ -35,7 +35,7 @@ class ChatReply(ChoicesReply):
                 | {"choices": [self._choice(Delta(index, [], []), "delta", {"role": "assistant"}, None)]}
                 | (self._prompt_token_ids() if index == 0 else {})
             )
-            for index in range(len(self._answer.choices))
+            for index in range(len(self._output.choices))
         )
         return opening + super().step(deltas)
 
@@ -68,4 +68,4 @@ class ChatReply(ChoicesReply):
         return {"content": logprob_entries(delta.tokens, self._vocabulary)} if self._with_logprobs else None
 
     def _prompt_token_ids(self) -> dict[str, Any]:
-        return {"prompt_token_ids": self._answer.jobs[0].prompt.tolist()} if self._with_token_ids else {}
+        return {"prompt_token_ids": self._output.rendered_requests[0].prompt.tolist()} if self._with_token_ids else {}

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from baton_router.apis.choices import ChoicesBody
 from baton_router.apis.fields import Effort, Name, effort_controls
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import Budget, Conversation, NumLogprobs, Request
+from baton_router.intake.request import Budget, Conversation, NumLogprobs, ParsedRequest
 from baton_router.intake.turns import Images, Part, content_of, tool_call
 from baton_shared.errors import RequestError
 
@@ -90,18 +90,18 @@ class ChatBody(ChoicesBody, kw_only=True):
     web_search_options: dict[str, Any] | None = None
 
 
-def adapt(body: ChatBody, images: Images) -> Request:
+def adapt(body: ChatBody, images: Images) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.web_search_options is not None:
         raise RequestError("Baton cannot search the web. Offer a function tool instead.", param="web_search_options")
-    return Request(
+    return ParsedRequest(
         source=conversation_of(body, images),
         options=body,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         num_choices=body.num_choices(),
         stops=body.stops(),
-        wishes=_wishes(body),
+        constraints=_constraints(body),
         num_logprobs=body.top_logprobs or 0 if body.logprobs else None,
     )
 
@@ -143,14 +143,14 @@ def _tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return tools
 
 
-def _wishes(body: ChatBody) -> Wishes:
-    wishes = Wishes(parallel_calls=body.parallel_tool_calls is not False, schema=body.answer_schema())
+def _constraints(body: ChatBody) -> Constraints:
+    constraints = Constraints(parallel_calls=body.parallel_tool_calls is not False, schema=body.answer_schema())
     match body.tool_choice:
         case _NamedChoice(function):
-            return replace(wishes, tool_choice="required", tool_names=frozenset({function.name}))
+            return replace(constraints, tool_choice="required", tool_names=frozenset({function.name}))
         case _AllowedChoice(allowed):
             names = frozenset(tool.function.name for tool in allowed.tools)
-            return replace(wishes, tool_choice=allowed.mode, tool_names=names)
+            return replace(constraints, tool_choice=allowed.mode, tool_names=names)
         case str() as mode:
-            return replace(wishes, tool_choice=mode)
-    return wishes
+            return replace(constraints, tool_choice=mode)
+    return constraints

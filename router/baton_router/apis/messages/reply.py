@@ -8,7 +8,7 @@ import msgspec
 from baton_router.apis.errors import anthropic_error
 from baton_router.apis.http_request import named_event
 from baton_router.output.events import Event, Reasoning, Text, ToolCall
-from baton_router.output.request_output import Answer, Delta, Finish
+from baton_router.output.request_output import Delta, Finish, RequestOutput
 from baton_shared.errors import RequestError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -18,10 +18,10 @@ _SIGNATURE = "baton"
 
 
 class MessagesReply:
-    def __init__(self, request_id: str, model: str, answer: Answer) -> None:
+    def __init__(self, request_id: str, model: str, output: RequestOutput) -> None:
         self._id = f"msg_{request_id}"
         self._model = model
-        self._answer = answer
+        self._output = output
         self._opened = False
         self._index = -1  # of the latest block
         self._open_kind: type[Event] | None = None
@@ -87,10 +87,10 @@ class MessagesReply:
     def _usage(self) -> dict[str, int]:
         """The three kinds of input add up to the prompt. Writing to the cache is no kind of its own here."""
         return {
-            "input_tokens": self._answer.num_prompt_tokens - self._answer.num_cached_tokens,
-            "cache_read_input_tokens": self._answer.num_cached_tokens,
+            "input_tokens": self._output.num_prompt_tokens - self._output.num_cached_tokens,
+            "cache_read_input_tokens": self._output.num_cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self._answer.num_output_tokens,
+            "output_tokens": self._output.num_output_tokens,
         }
 
 

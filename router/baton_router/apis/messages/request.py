@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, thinking_controls
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import Budget, Conversation, Request, Stops
+from baton_router.intake.request import Budget, Conversation, ParsedRequest, Stops
 from baton_router.intake.turns import Images, Part, Turns, as_content, content_of, function_tool, text_of, texts_of
 from baton_shared.errors import RequestError
 
@@ -99,13 +99,13 @@ class MessagesBody(CountBody, kw_only=True):
     output_format: SchemaFormat | None = None  # the older spelling of output_config.format
 
 
-def adapt(body: MessagesBody, images: Images) -> Request:
-    return Request(
+def adapt(body: MessagesBody, images: Images) -> ParsedRequest:
+    return ParsedRequest(
         source=conversation_of(body, images),
         options=body,
         max_tokens=body.max_tokens,
         stops=body.stop_sequences or (),
-        wishes=_wishes(body),
+        constraints=_constraints(body),
     )
 
 
@@ -185,12 +185,12 @@ def _injected(body: CountBody, messages: list[dict[str, Any]]) -> dict[str, Any]
     return injected
 
 
-def _wishes(body: MessagesBody) -> Wishes:
+def _constraints(body: MessagesBody) -> Constraints:
     choice = body.tool_choice or _ToolChoice("auto")
     if choice.type == "tool" and not choice.name:
         raise RequestError("tool_choice needs the name of a tool.", param="tool_choice.name")
     form = (body.output_config and body.output_config.format) or body.output_format
-    return Wishes(
+    return Constraints(
         tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
         tool_names=frozenset({choice.name}) if choice.type == "tool" and choice.name else None,
         parallel_calls=not choice.disable_parallel_tool_use,

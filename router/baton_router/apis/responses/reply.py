@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from baton_router.apis.errors import responses_error
-from baton_router.apis.http_request import Exchange, named_event
+from baton_router.apis.http_request import HttpRequest, named_event
 from baton_router.apis.logprobs import logprob_entries
 from baton_router.apis.responses.request import Adapted, Item, ResponsesBody, extend
 from baton_router.apis.responses.store import ResponseStore
 from baton_router.apis.responses.tools import custom_input
 from baton_router.output.events import Reasoning, Text, ToolCall
-from baton_router.output.request_output import Answer, Delta
+from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import RequestError
-from baton_shared.messages import Output
+from baton_shared.messages import TokenOutput
 
 _Json = dict[str, Any]
 
@@ -25,20 +25,20 @@ _Json = dict[str, Any]
 class ResponsesReply:
     def __init__(
         self,
-        exchange: Exchange,
+        http: HttpRequest,
         body: ResponsesBody,
         model: str,
-        answer: Answer,
+        output: RequestOutput,
         adapted: Adapted,
         store: ResponseStore,
     ) -> None:
-        self._call = exchange.call
-        self._vocabulary = exchange.service.vocabulary
-        self._answer = answer
+        self._call = http.info
+        self._vocabulary = http.service.vocabulary
+        self._output = output
         self._adapted = adapted
         self._store = store
         self._items: list[_Json] = []  # those that are done
-        self._response = _new_response(f"resp_{exchange.call.id}", body, model, answer, adapted.toolbox.offered)
+        self._response = _new_response(f"resp_{http.info.id}", body, model, output, adapted.toolbox.offered)
         self._cut_short = False
 
         self._unsent: list[_Json] = []
@@ -51,7 +51,7 @@ class ResponsesReply:
         self._place: _Json = {}
         self._pieces: list[str] = []
         self._logprobs: list[_Json] = []
-        self._unclaimed: list[Output] = []  # the tokens since the last event, if they have logprobs
+        self._unclaimed: list[TokenOutput] = []  # the tokens since the last event, if they have logprobs
 
     async def whole(self, totals: list[Delta]) -> _Json:
         if parts := totals[0].parts:
@@ -192,7 +192,7 @@ class ResponsesReply:
     async def _conclude(self) -> None:
         """The response is stored before the client hears of its end, so that the next turn finds it."""
         response = self._response
-        response |= {"output": self._items, "usage": _usage(self._answer)}
+        response |= {"output": self._items, "usage": _usage(self._output)}
         if self._cut_short:
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
@@ -206,9 +206,11 @@ def _mint(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
-def _new_response(response_id: str, body: ResponsesBody, model: str, answer: Answer, tools: list[_Json]) -> _Json:
+def _new_response(
+    response_id: str, body: ResponsesBody, model: str, output: RequestOutput, tools: list[_Json]
+) -> _Json:
     """It shows what applies, which is not always what was asked for."""
-    sampling = answer.jobs[0].sampling
+    sampling = output.rendered_requests[0].sampling
     return {
         "id": response_id,
         "object": "response",
@@ -235,11 +237,11 @@ def _new_response(response_id: str, body: ResponsesBody, model: str, answer: Ans
     }
 
 
-def _usage(answer: Answer) -> _Json:
+def _usage(output: RequestOutput) -> _Json:
     return {
-        "input_tokens": answer.num_prompt_tokens,
-        "input_tokens_details": {"cached_tokens": answer.num_cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": answer.num_output_tokens,
-        "output_tokens_details": {"reasoning_tokens": answer.num_reasoning_tokens},
-        "total_tokens": answer.num_prompt_tokens + answer.num_output_tokens,
+        "input_tokens": output.num_prompt_tokens,
+        "input_tokens_details": {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": output.num_output_tokens,
+        "output_tokens_details": {"reasoning_tokens": output.num_reasoning_tokens},
+        "total_tokens": output.num_prompt_tokens + output.num_output_tokens,
     }

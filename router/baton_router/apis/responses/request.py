@@ -7,9 +7,9 @@ from msgspec import Meta, Struct, field
 
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, effort_controls
 from baton_router.apis.responses.tools import Toolbox, custom_arguments, function_name
-from baton_router.constraints.requested import Wishes
+from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import Budget, NumLogprobs, Request
+from baton_router.intake.request import Budget, NumLogprobs, ParsedRequest
 from baton_router.intake.turns import Images, Part, Turns, content_of, texts_of
 from baton_shared.errors import RequestError
 
@@ -82,7 +82,7 @@ class ResponsesBody(Body, kw_only=True):
 
 
 class Adapted(Struct):
-    request: Request
+    request: ParsedRequest
     toolbox: Toolbox
     history: list[dict[str, Any]]  # what a later response continues: all messages but the instructions
 
@@ -100,11 +100,11 @@ def adapt(body: ResponsesBody, earlier: Sequence[dict[str, Any]], images: Images
             toolbox.offer(item.tools or [], f"input[{index}].tools")
     injected = effort_controls(body.reasoning.effort if body.reasoning else None)
     with_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
-    request = Request(
+    request = ParsedRequest(
         source=body.conversation(instructions + history, toolbox.functions, injected),
         options=body,
         max_tokens=body.max_output_tokens,
-        wishes=_wishes(body),
+        constraints=_constraints(body),
         num_logprobs=body.top_logprobs or 0 if with_logprobs else None,
     )
     return Adapted(request, toolbox, history)
@@ -144,7 +144,7 @@ def _add_item(turns: Turns, item: Item, param: str, images: Images) -> None:
             raise RequestError(f"{param} has the type {kind[:64]!r}, which Baton cannot read.", param=f"{param}.type")
 
 
-def _wishes(body: ResponsesBody) -> Wishes:
+def _constraints(body: ResponsesBody) -> Constraints:
     form = convert(body.text, _Text, "text").format if body.text else None
     choice = body.tool_choice or "auto"
     names = None
@@ -154,7 +154,7 @@ def _wishes(body: ResponsesBody) -> Wishes:
         else:
             allowed = _Allowed("required", [convert(choice, _Named, "tool_choice")])
         choice, names = allowed.mode, frozenset(function_name(tool.name, tool.namespace) for tool in allowed.tools)
-    return Wishes(
+    return Constraints(
         tool_choice=choice,
         tool_names=names,
         parallel_calls=body.parallel_tool_calls is not False,

@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from baton_worker.kernels.cpu import target
 from baton_worker.runner.forward import decoder
-from baton_worker.runner.forward.batch import Batch
+from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.forward.fused_cpu import FusedForward
 from baton_worker.runner.forward.fused_mlp import FusedMlp
 from baton_worker.runner.forward.general import GeneralForward
@@ -37,7 +37,7 @@ def logits_in_pieces(runner, token_ids, piece):
     sequence = steps.Sequence(steps.Pool(runner), token_ids)
     pieces = []
     while count := min(piece, len(token_ids) - sequence.num_computed):
-        pieces.append(runner._forward(Batch.pack([sequence.advance(count)], range(count), runner.store)))
+        pieces.append(runner._forward(ForwardBatch.pack([sequence.advance(count)], range(count), runner.store)))
     return torch.cat(pieces).float()
 
 
@@ -80,7 +80,7 @@ def test_any_rows_may_be_wanted(tiny_model, wanted):
     runner, token_ids = steps.load(tiny_model), steps.random_tokens(41)
     sequence, exact = steps.Sequence(steps.Pool(runner), token_ids), checkpoints.logits(tiny_model, token_ids)
     for count, rows, expected in ((40, wanted, exact[wanted]), (1, [0], exact[40:])):
-        logits = runner._forward(Batch.pack([sequence.advance(count)], rows, runner.store))
+        logits = runner._forward(ForwardBatch.pack([sequence.advance(count)], rows, runner.store))
         torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_worker.kernels.reference.attention import ReferenceAttention
-from baton_worker.runner.kv.layout import AttentionLayer, Layout, RecurrentLayer, State
+from baton_worker.runner.kv.layout import AttentionLayer, KVLayout, RecurrentLayer, State
 from baton_worker.runner.kv.store import BlockStore
 
 attention_layers = st.builds(
@@ -18,7 +18,7 @@ recurrent_layers = st.builds(RecurrentLayer, st.just("mixer"), st.just(0), st.tu
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(attention_layers, min_size=1, max_size=12), st.lists(recurrent_layers, max_size=3), st.randoms())
 def test_blocks_of_every_kind_share_a_pool_without_overlap(attention, recurrent, rng):
-    layout = Layout.plan(attention, recurrent, 16, torch.bfloat16)
+    layout = KVLayout.plan(attention, recurrent, 16, torch.bfloat16)
     num_pages = 2 * sum(kind.num_pages for kind in layout.kinds)
     store = BlockStore.allocate(layout, num_pages, torch.device("cpu"), ReferenceAttention)
     free = rng.sample(range(num_pages), num_pages)
@@ -37,19 +37,19 @@ def test_blocks_of_every_kind_share_a_pool_without_overlap(attention, recurrent,
 
 
 def test_a_model_of_one_kind_has_one_page_to_a_block():
-    layout = Layout.plan([AttentionLayer(3, 64, None)] * 30, [], 64, torch.bfloat16)
+    layout = KVLayout.plan([AttentionLayer(3, 64, None)] * 30, [], 64, torch.bfloat16)
     assert [kind.num_pages for kind in layout.kinds] == [1]
     assert layout.page_bytes == 30 * 2 * 3 * 64 * 64 * 2
 
 
 def test_uneven_kinds_waste_little():
     layers = [AttentionLayer(16, 128, 1024)] * 52 + [AttentionLayer(16, 128, None)] * 10
-    layout = Layout.plan(layers, [], 64, torch.bfloat16)
+    layout = KVLayout.plan(layers, [], 64, torch.bfloat16)
     assert [kind.window for kind in layout.kinds] == [None, 1024]
     assert sum(kind.num_pages for kind in layout.kinds) * layout.page_bytes <= 1.07 * 62 * 2 * 16 * 64 * 128 * 2
 
 
 def test_a_layer_that_shares_keys_takes_no_room():
-    alone = Layout.plan([AttentionLayer(2, 16, None)], [], 16, torch.float32)
-    shared = Layout.plan([AttentionLayer(2, 16, None), AttentionLayer(2, 16, None, source=0)], [], 16, torch.float32)
+    alone = KVLayout.plan([AttentionLayer(2, 16, None)], [], 16, torch.float32)
+    shared = KVLayout.plan([AttentionLayer(2, 16, None), AttentionLayer(2, 16, None, source=0)], [], 16, torch.float32)
     assert (shared.page_bytes, shared.kinds) == (alone.page_bytes, alone.kinds)

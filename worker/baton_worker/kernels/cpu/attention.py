@@ -18,7 +18,7 @@ def supports(dtype: torch.dtype, head_size: int) -> bool:
     return dtype in DTYPES and head_size % LANES == 0 and head_size <= MAX_HEAD_SIZE
 
 
-def plan_batch(spans: Spans, pages: Tensor, wanted: list[int] | None = None) -> ops.Batch:
+def plan_batch(spans: Spans, pages: Tensor, wanted: list[int] | None = None) -> ops.AttentionBatch:
     _, _, num_kv_heads, block_size, head_size = pages.shape
     if not supports(pages.dtype, head_size) or block_size % LANES:
         raise ValueError(f"The CPU attention kernel cannot read {pages.dtype} pages of {block_size} by {head_size}.")
@@ -26,7 +26,7 @@ def plan_batch(spans: Spans, pages: Tensor, wanted: list[int] | None = None) -> 
     return tile_batch(spans, block_size, min_tiles, wanted)
 
 
-def with_partials(batch: ops.Batch, num_heads: int, head_size: int) -> ops.Batch:
+def with_partials(batch: ops.AttentionBatch, num_heads: int, head_size: int) -> ops.AttentionBatch:
     return batch._replace(partials=torch.empty(batch.num_entries, num_heads, head_size + LANES, dtype=torch.float32))
 
 
@@ -52,7 +52,7 @@ def attend_ops(
 class CpuAttention:
     """A `PagedAttention`."""
 
-    def __init__(self, batch: ops.Batch) -> None:
+    def __init__(self, batch: ops.AttentionBatch) -> None:
         self._batch = batch
         self._cell = Cell()
         self._cell.set(batch)

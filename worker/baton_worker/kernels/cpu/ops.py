@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     num_rows: int
 
 
-class Batch(NamedTuple):
+class AttentionBatch(NamedTuple):
     """A step's attention, cut into tiles. An entry is one query token of one tile."""
 
     num_tokens: int

@@ -32,7 +32,7 @@ class _Tile(NamedTuple):
         return (len(self.tokens) + _READ_COST) * (self.stop_key - self.first_key)
 
 
-def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] | None = None) -> ops.Batch:
+def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] | None = None) -> ops.AttentionBatch:
     """The batch, still without room for partials. Its queries are the `wanted` tokens, ascending; by default all.
 
     This is plain Python because most batches are small, and a step leaves none of numpy's code in the caches.
@@ -60,7 +60,7 @@ def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] 
         entries += tile.tokens
     by_token = sorted(entries)
     tables = np.ascontiguousarray(spans.tables, np.int32)
-    return ops.Batch(
+    return ops.AttentionBatch(
         num_tokens=len(owners),
         positions=array("i", positions),
         spans=array("i", owners),

@@ -25,7 +25,7 @@ class StateGroup(Struct, frozen=True):
     fresh: Tensor  # which of the spans start their sequence
 
 
-class Batch(Struct, frozen=True):
+class ForwardBatch(Struct, frozen=True):
     store: BlockStore
     token_ids: Tensor  # [num_tokens]
     positions: Tensor  # [num_tokens], for position embeddings; `spans` say where tokens lie in the cache
@@ -73,5 +73,5 @@ class Batch(Struct, frozen=True):
 
 
 class Forward(Protocol):
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         """Enter the batch's tokens into its store, and give the wanted rows' logits, `[len(wanted), vocab_size]`."""

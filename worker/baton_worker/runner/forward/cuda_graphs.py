@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton_worker.engine.step import Span
 from baton_worker.kernels.paged import Spans
-from baton_worker.runner.forward.batch import Batch, Forward
+from baton_worker.runner.forward.batch import Forward, ForwardBatch
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading.config import describe
 from baton_worker.runner.loading.startup_check import TOLERANCES, row_errors
@@ -27,7 +27,7 @@ _SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 64))
 
 
 class _Graph(Struct):
-    batch: Batch  # whose tensors and plans the graph reads
+    batch: ForwardBatch  # whose tensors and plans the graph reads
     replay: Callable[[], None]
 
 
@@ -53,7 +53,7 @@ def with_graphs(forward: Forward, store: BlockStore, max_rows: int, max_tokens: 
 class GraphedForward:
     """A batch is filled up to a graph's size with copies of its last span, which write what that span writes."""
 
-    def __init__(self, forward: Forward, batches: list[Batch]) -> None:
+    def __init__(self, forward: Forward, batches: list[ForwardBatch]) -> None:
         self._forward = forward
         self._sizes = [len(batch.token_ids) for batch in batches]
         self._logits = forward(batches[-1])
@@ -61,7 +61,7 @@ class GraphedForward:
         # The largest goes first, so that the others find room in the memory that it leaves.
         self._graphs = [_Graph(batch, record(partial(self._compute, batch))) for batch in batches[::-1]][::-1]
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         num_rows = len(batch.token_ids)
         if num_rows > self._sizes[-1] or any(len(spans.starts) < num_rows for spans in batch.spans.values()):
             return self._forward(batch)
@@ -77,7 +77,7 @@ class GraphedForward:
         graph.replay()
         return self._logits[batch.wanted]
 
-    def _compute(self, batch: Batch) -> None:
+    def _compute(self, batch: ForwardBatch) -> None:
         self._logits[: len(batch.token_ids)] = self._forward(batch)
 
 
@@ -97,7 +97,7 @@ def _recorder(device: torch.device) -> Callable[[Callable[[], None]], Callable[[
     return record
 
 
-def _why_not_capturable(forward: Forward, batches: list[Batch]) -> str | None:
+def _why_not_capturable(forward: Forward, batches: list[ForwardBatch]) -> str | None:
     """A capture that fails can leave CUDA unusable, so torch is first asked to refuse what would fail it. Each size
     is tried, because transformers chooses its kernels for experts by the number of tokens.
     """
@@ -128,14 +128,14 @@ class _Probe:
         self._idle_tables = [block[1:].repeat(-(-max_tokens // kinds[0].block_size), axis=0) for block in blocks]
         self._token_ids = list(range(1, 1 + min(16, max_tokens)))
         prompt = Span(self._token_ids, 0, self._tables)
-        self._expected = forward(Batch.pack([prompt], range(len(self._token_ids)), store)).float()
+        self._expected = forward(ForwardBatch.pack([prompt], range(len(self._token_ids)), store)).float()
 
-    def idle_batch(self, size: int) -> Batch:
+    def idle_batch(self, size: int) -> ForwardBatch:
         """Its tables are as long as any will be."""
-        return Batch.pack([Span([0], 0, self._idle_tables)] * size, range(size), self._store)
+        return ForwardBatch.pack([Span([0], 0, self._idle_tables)] * size, range(size), self._store)
 
     def is_reproduced(self, forward: Forward, size: int) -> bool:
         positions = [~row % len(self._token_ids) for row in range(size)]
         spans = [Span([self._token_ids[position]], position, self._tables) for position in positions]
-        errors = row_errors(forward(Batch.pack(spans, range(size), self._store)), self._expected[positions])
+        errors = row_errors(forward(ForwardBatch.pack(spans, range(size), self._store)), self._expected[positions])
         return bool(errors.median() <= TOLERANCES[self._store.layout.dtype])

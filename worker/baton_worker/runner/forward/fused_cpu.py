@@ -20,7 +20,7 @@ from baton_worker.kernels.cpu.ops import LANES
 from baton_worker.kernels.cpu.program import Cell, Program, bundle_for, operand_dtype
 from baton_worker.kernels.cpu.target import Bundle
 from baton_worker.kernels.paged import PagedAttention
-from baton_worker.runner.forward.batch import Batch
+from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.forward.decoder import Decoder, Half, Layer, Linear, Norm, read_decoder
 from baton_worker.runner.kv.store import BlockStore
 
@@ -110,7 +110,7 @@ class FusedForward:
         self._model = _Model.pack(decoder)
         self._stage: _Stage | None = None
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         token_ids, wanted = batch.token_ids.tolist(), batch.wanted.tolist()
         if not 0 <= min(token_ids) <= max(token_ids) < self._model.embedding.num_columns:
             raise IndexError(f"A token id is outside the embedding's {self._model.embedding.num_columns}.")
@@ -160,7 +160,7 @@ class _Stage:
         steps.append(model.head.project(self._rows, self._normed, ops.STORE, model.head.new_result(1)))
         self._program = Program(model.bundle, steps)
 
-    def run(self, batch: Batch, token_ids: list[int], rows: list[int]) -> Tensor:
+    def run(self, batch: ForwardBatch, token_ids: list[int], rows: list[int]) -> Tensor:
         """The logits of `rows`, which ascend."""
         num_tokens = len(token_ids)
         self._token_ids[:num_tokens] = token_ids
@@ -184,7 +184,7 @@ class _Stage:
             self._program.run(first=self._num_ops_to_fill_cache)
         return logits
 
-    def _plan(self, batch: Batch, column: tuple[int, int], wanted: list[int] | None) -> None:
+    def _plan(self, batch: ForwardBatch, column: tuple[int, int], wanted: list[int] | None) -> None:
         pages = self.store.layer_pages[0]  # all layers' have one shape
         head_size = pages.shape[-1]
         planned = plan_batch(batch.spans[column], pages, wanted)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from baton_worker.kernels.cuda import rowwise
 from baton_worker.kernels.cuda.attention import TritonAttention
-from baton_worker.runner.forward.batch import Batch
+from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.forward.decoder import Decoder, Half, Linear, Norm, read_decoder
 
 
@@ -56,7 +56,7 @@ class GpuFusedForward:
             for name, rotary in decoder.rotaries.items()
         }
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         decoder = self._decoder
         hidden = decoder.embedding[batch.token_ids].float() * decoder.embedding_scale
         first = decoder.layers[0].attention.before

@@ -8,9 +8,9 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from baton_worker.kernels.paged import PagedAttention
-from baton_worker.runner.forward.batch import Batch
+from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.forward.recurrent import packed_mixer
-from baton_worker.runner.kv.layout import KVPlace, Layout
+from baton_worker.runner.kv.layout import KVLayout, KVPlace
 
 _IMPLEMENTATION = "baton"  # with no mask function under this name, transformers builds no masks
 
@@ -19,7 +19,7 @@ class GeneralForward:
     """Takes the model over: its own forward pass no longer works afterwards."""
 
     def __init__(
-        self, model: PreTrainedModel, layout: Layout, linear: Callable[[Tensor, Tensor | None], nn.Module] | None
+        self, model: PreTrainedModel, layout: KVLayout, linear: Callable[[Tensor, Tensor | None], nn.Module] | None
     ) -> None:
         AttentionInterface.register(_IMPLEMENTATION, _attend)
         model.config._attn_implementation = _IMPLEMENTATION
@@ -30,7 +30,7 @@ class GeneralForward:
             _replace_linears(model, linear)
         self._model = model
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         logits: Tensor = self._model(
             input_ids=batch.token_ids[None],
             position_ids=batch.positions[None],

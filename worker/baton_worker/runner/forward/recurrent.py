@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from baton_worker.runner.forward.batch import Batch
+from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.kv.layout import RecurrentLayer, State
 
 Mixer = Callable[..., Tensor]
@@ -28,7 +28,7 @@ def resume(mixer: Mixer, layer: RecurrentLayer, hidden_states: Tensor, states: S
 def packed_mixer(mixer: Mixer, layer: RecurrentLayer, offset: int) -> Mixer:
     """A replacement for `mixer` that takes a packed batch. `offset` is that of the layer's states in a block."""
 
-    def forward(hidden_states: Tensor, *_: Any, packed_batch: Batch, **__: Any) -> Tensor:
+    def forward(hidden_states: Tensor, *_: Any, packed_batch: ForwardBatch, **__: Any) -> Tensor:
         store, packed = packed_batch.store, hidden_states[0]
         output = torch.empty_like(packed)
         for group in packed_batch.state_groups:

@@ -51,7 +51,7 @@ class KVPlace(Struct, frozen=True):
     writes: bool = True  # False if the place is another layer's
 
 
-class Layout(Struct, frozen=True):
+class KVLayout(Struct, frozen=True):
     """Attention alone sets the page size. A recurrent block is all its states end to end, across its pages."""
 
     dtype: torch.dtype

@@ -11,7 +11,7 @@ from torch import Tensor
 from baton_worker.engine.step import Pages
 from baton_worker.kernels.paged import PagedAttention
 from baton_worker.runner.device.streams import beside_steps
-from baton_worker.runner.kv.layout import KVPlace, Layout
+from baton_worker.runner.kv.layout import KVLayout, KVPlace
 
 
 class BlockStore:
@@ -19,7 +19,7 @@ class BlockStore:
     recurrent block is its states. Neither depends on the device, the kernel or the page size.
     """
 
-    def __init__(self, layout: Layout, pool: Tensor, kernel: type[PagedAttention]) -> None:
+    def __init__(self, layout: KVLayout, pool: Tensor, kernel: type[PagedAttention]) -> None:
         self.layout = layout
         self.kernel = kernel
         self.pool = pool  # bytes, [num_pages, page_bytes]
@@ -32,7 +32,7 @@ class BlockStore:
             self._runs[kind].append((column, self._view(first, 1 + len(others))))
 
     @classmethod
-    def allocate(cls, layout: Layout, num_pages: int, device: torch.device, kernel: type[PagedAttention]) -> Self:
+    def allocate(cls, layout: KVLayout, num_pages: int, device: torch.device, kernel: type[PagedAttention]) -> Self:
         """The pool is never cleared, so a host gives it memory only as pages are first written."""
         return cls(layout, torch.empty((num_pages, layout.page_bytes), dtype=torch.uint8, device=device), kernel)
 

@@ -21,7 +21,7 @@ from baton_worker.runner.forward.cuda_graphs import with_graphs
 from baton_worker.runner.forward.fused_cpu import fuse
 from baton_worker.runner.forward.fused_mlp import fuse_mlps
 from baton_worker.runner.forward.general import GeneralForward
-from baton_worker.runner.kv.layout import Layout
+from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading import weights
 from baton_worker.runner.loading.config import UnservableError, describe, servable_config, stable_positions
@@ -43,8 +43,8 @@ class Loaded(Struct):
     dtype: torch.dtype
     num_positions: int
 
-    def trace(self, block_size: int) -> Layout:
-        return Layout.plan(*trace_layers(self.model, self.num_positions), block_size, self.dtype)
+    def trace(self, block_size: int) -> KVLayout:
+        return KVLayout.plan(*trace_layers(self.model, self.num_positions), block_size, self.dtype)
 
 
 def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner:
@@ -53,7 +53,7 @@ def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner
     with refusing_failures(loaded.model.config), torch.no_grad():
         layout = loaded.trace(settings.block_size)
         check = StartupCheck(loaded.model, layout, loaded.num_positions)
-    runner = equip(loaded, layout, check, settings)
+    runner = build_runner(loaded, layout, check, settings)
     del loaded, check
     settle_heap()
     return runner
@@ -81,7 +81,7 @@ def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> Loaded:
     return Loaded(model, weights.fingerprint(files), device, dtype, num_positions)
 
 
-def equip(loaded: Loaded, layout: Layout, check: StartupCheck, settings: WorkerSettings) -> ModelRunner:
+def build_runner(loaded: Loaded, layout: KVLayout, check: StartupCheck, settings: WorkerSettings) -> ModelRunner:
     """Give a model that is on its device a checked forward path and a pool."""
     device = loaded.device
     weight_bytes = sum(parameter.nbytes for parameter in loaded.model.parameters())
@@ -106,7 +106,7 @@ def equip(loaded: Loaded, layout: Layout, check: StartupCheck, settings: WorkerS
 
 
 def _choose_forward(
-    loaded: Loaded, layout: Layout, kernels: hardware.Kernels, check: StartupCheck, *, is_sharded: bool
+    loaded: Loaded, layout: KVLayout, kernels: hardware.Kernels, check: StartupCheck, *, is_sharded: bool
 ) -> Forward:
     """The fastest path that passes the check. The CPU's own products know nothing of ranks."""
     fused: Forward | None
@@ -134,7 +134,7 @@ def _choose_forward(
     return general
 
 
-def _fit(settings: WorkerSettings, layout: Layout, loaded: Loaded, memory: Memory) -> tuple[int, int]:
+def _fit(settings: WorkerSettings, layout: KVLayout, loaded: Loaded, memory: Memory) -> tuple[int, int]:
     """The number of pages and the longest sequence, which are the same on all ranks."""
     num_pages, max_model_len = capacity.fit(
         settings,
@@ -154,7 +154,7 @@ def _fit(settings: WorkerSettings, layout: Layout, loaded: Loaded, memory: Memor
 
 
 def _make_pool(
-    settings: WorkerSettings, layout: Layout, num_pages: int, device: torch.device, kernels: hardware.Kernels
+    settings: WorkerSettings, layout: KVLayout, num_pages: int, device: torch.device, kernels: hardware.Kernels
 ) -> tuple[BlockStore, SharedPools | None]:
     can_share = sys.platform == "linux" and device.type in ("cpu", "cuda")
     if not can_share or (settings.transport == "tcp" and settings.tensor_parallel == 1):

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from baton_worker.engine.step import Span
 from baton_worker.kernels.paged import PagedAttention
-from baton_worker.runner.forward.batch import Batch, Forward
-from baton_worker.runner.kv.layout import Layout
+from baton_worker.runner.forward.batch import Forward, ForwardBatch
+from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading.config import UnservableError
 
@@ -26,7 +26,7 @@ TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
 class StartupCheck:
-    def __init__(self, model: PreTrainedModel, layout: Layout, num_positions: int) -> None:
+    def __init__(self, model: PreTrainedModel, layout: KVLayout, num_positions: int) -> None:
         """Record what the model itself computes, so make this before a forward path takes the model over."""
         self._layout = layout
         self._model_type = model.config.model_type
@@ -51,7 +51,7 @@ class StartupCheck:
             self._expected += logits[:, -_SHORT:].float()
         self.vocab_size: int = logits.shape[-1]
 
-    def move(self, layout: Layout, device: torch.device) -> None:
+    def move(self, layout: KVLayout, device: torch.device) -> None:
         """From now on, check a part of the same model on another device."""
         self._layout, self._device = layout, device
         self._positions = [positions.to(device) for positions in self._positions]
@@ -92,7 +92,7 @@ class StartupCheck:
                 counts.append(end - max(start, cuts[-1] - _SHORT))
                 num_rows = sum(map(len, positions))
                 wanted += range(num_rows - counts[-1], num_rows)
-            batch = structs.replace(Batch.pack(spans, wanted, store), positions=torch.cat(positions))
+            batch = structs.replace(ForwardBatch.pack(spans, wanted, store), positions=torch.cat(positions))
             for piece, logits in zip(pieces, forward(batch).float().split(counts), strict=True):
                 piece.append(logits)
         return row_errors(torch.stack([torch.cat(piece) for piece in pieces]), torch.stack(self._expected))

@@ -25,7 +25,7 @@ from baton_shared.errors import StartupError
 from baton_shared.sampling import Sampling
 from baton_worker.engine.step import Draw, Pages, Result, SharedPool, Step
 from baton_worker.runner.device import hardware
-from baton_worker.runner.kv.layout import Layout
+from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading import load
 from baton_worker.runner.loading.startup_check import StartupCheck
@@ -65,7 +65,7 @@ class _Channel:
 class ParallelRunner:
     """The `Runner` of several ranks. Outside their pools, its blocks are those of a single rank."""
 
-    def __init__(self, own: ModelRunner, channels: list[_Channel], whole: Layout, is_shared: bool) -> None:
+    def __init__(self, own: ModelRunner, channels: list[_Channel], whole: KVLayout, is_shared: bool) -> None:
         assert isinstance(own.shared, SharedPools)
         self.kinds, self.num_pages, self.max_model_len = own.kinds, own.num_pages, own.max_model_len
         self.dtype, self.weights, self.vocab_size = own.dtype, own.weights, own.vocab_size
@@ -106,7 +106,7 @@ class ParallelRunner:
             store.write_block(kind, pages, b"".join(view[at : at + length] for at, length in spans) or data)
 
 
-def _pieces(whole: Layout, part: Layout, kind: int, size: int) -> list[tuple[int, int]]:
+def _pieces(whole: KVLayout, part: KVLayout, kind: int, size: int) -> list[tuple[int, int]]:
     """Where each layer's keys and its values lie in one rank's block. Empty if every rank has all of the block."""
     pairs = zip(whole.attention, part.attention, strict=True)
     layers = [(theirs.shape, own.shape) for theirs, own in pairs if own.kind == kind and own.writes]
@@ -162,7 +162,7 @@ def _join(loaded: load.Loaded, briefing: _Briefing) -> ModelRunner:
         loaded.model.to(loaded.device)
         layout = loaded.trace(settings.block_size)
     briefing.check.move(layout, loaded.device)
-    return load.equip(loaded, layout, briefing.check, settings)
+    return load.build_runner(loaded, layout, briefing.check, settings)
 
 
 def _start_follower(rank: int) -> _Channel:

@@ -2,7 +2,7 @@
 
 import math
 
-from baton_worker.kernels.cpu.ops import LANES, MAX_HEAD_SIZE, Attend, Batch, Merge, Write
+from baton_worker.kernels.cpu.ops import LANES, MAX_HEAD_SIZE, Attend, AttentionBatch, Merge, Write
 from baton_worker.kernels.cpu.source.language import (
     BUNDLE,
     Pointer,
@@ -42,7 +42,7 @@ _SCORE_STRIDE = _PASS_KEYS + LANES
 _UNSEEN = -1e30  # the top score of a row that has seen no key; finite, so that differences of two are numbers
 _NARROW_WEIGHTS = BUNDLE.narrow_operands
 
-_read_batch = reader(Batch)
+_read_batch = reader(AttentionBatch)
 _head = scratch(MAX_HEAD_SIZE)
 _queries = scratch(_PASS_ROWS * MAX_HEAD_SIZE)
 _scores = scratch(_PASS_ROWS * _SCORE_STRIDE)
@@ -95,7 +95,7 @@ def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
 
 @function
 def count_attend(op: Attend, num_threads: int) -> int:
-    batch: Batch = _read_batch(op.batch)
+    batch: AttentionBatch = _read_batch(op.batch)
     return batch.num_tiles * op.num_kv_heads
 
 
@@ -112,7 +112,9 @@ def attend(op: Attend, task: int, num_tasks: int, num_threads: int) -> None:
 
 
 @inline
-def _attend_rows(op: Attend, batch: Batch, head: int, first: int, num_rows: int, first_key: int, stop_key: int) -> None:
+def _attend_rows(
+    op: Attend, batch: AttentionBatch, head: int, first: int, num_rows: int, first_key: int, stop_key: int
+) -> None:
     stride = op.head_size + LANES
     partials = batch.partials + (head * batch.num_entries * op.group_size + first) * stride
     queries, scores = as_operands(_queries()), _scores()
