@@ -29,10 +29,10 @@ class Answer(msgspec.Struct):
 
 class _Peers:
     async def ask(self, source, ask):
-        return msgspec.msgpack.decode([answer async for answer in _ENGINES[source].exchange.offer(ask)][-1])
+        return msgspec.msgpack.decode([answer async for answer in _ENGINES[source].provider.answer(ask)][-1])
 
     def request(self, source, question):
-        return _ENGINES[source].exchange.answer(question)
+        return _ENGINES[source].provider.answer(question)
 
 
 @asynccontextmanager
@@ -68,7 +68,7 @@ async def generate(engine, prompt, max_tokens, *, context=None, peer=None, root=
         root=root,
     )
     first = context or engine
-    num_at_peer = await first.exchange.ask(peer.source, start) if peer else 0
+    num_at_peer = await first.puller.count_tokens_at(peer.source, start) if peer else 0
     unfinished = await _run(first, start, answer, peer and peer.source, num_at_peer)
     if unfinished:
         start = msgspec.structs.replace(start, phase="generation", outputs=unfinished)

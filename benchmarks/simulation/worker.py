@@ -16,7 +16,7 @@ from baton_worker.cache.prefixes import longest_prefix
 from baton_worker.engine.scheduler import Plan, Scheduler
 from baton_worker.engine.sequence import Sequence
 from baton_worker.engine.step import Result, Step
-from baton_worker.engine.watchdog import Rate
+from baton_worker.rate import Rate
 from baton_worker.settings import WorkerSettings
 from baton_worker.transfer.leases import GRACE_SECONDS
 from benchmarks.simulation.clock import Clock

@@ -9,6 +9,7 @@ from baton_shared.block_keys import Chain, path_tokens
 from baton_worker.cache.block_table import BlockTable
 from baton_worker.cache.pool import Pool
 from baton_worker.engine.scheduler import Scheduler
+from baton_worker.engine.sequence import SequenceStatus
 from tests.worker.engine.toy_model import BLOCK, KINDS, ToyRunner, expected, new_sequence, settings
 
 MAX_LENGTH = 60
@@ -134,6 +135,9 @@ class World:
                     self.leases.append(sequence.block_table)
 
     def check(self):
+        assert all(sequence.status is SequenceStatus.WAITING for sequence in self.scheduler.waiting)
+        for sequence in self.scheduler.running:
+            assert sequence.status is (SequenceStatus.PULLING if sequence.missing else SequenceStatus.RUNNING)
         block_tables = [sequence.block_table for sequence in self.scheduler.running] + self.leases
         held = [block for block_table in block_tables for blocks in block_table._blocks for block in blocks.values()]
         assert all(block.refs == held.count(block) for block in held)

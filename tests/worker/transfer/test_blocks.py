@@ -46,7 +46,7 @@ async def test_a_prefetch_fills_the_cache_as_the_prompt_is_computed_and_leaves_g
         computing = asyncio.create_task(generate(context, PROMPT, 1))
         await asyncio.sleep(0)
         (request,) = context.requests.values()
-        await generation.exchange.prefetch(context.source, request.start, request.start.request_id)
+        await generation.puller.prefetch(context.source, request.start, request.start.request_id)
         await computing
         await generate(generation, [49 - PROMPT[0], *PROMPT[:27]], 1)  # its 7 blocks evict 2 of the 15
         answer = await generate(generation, PROMPT, 4)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from baton_shared.arithmetic import ceil_div
 from baton_shared.block_keys import Chain
 from baton_worker.cache.pool import Pool
 from baton_worker.cache.tree import Block
@@ -62,7 +63,7 @@ class BlockTable:
         start, size = self.num_computed, self.chain.block_size
         num_pages = 0
         for kind, blocks in zip(self._pool.kinds, self._blocks, strict=True):
-            num_blocks = -(-num_tokens // size) - start // size
+            num_blocks = ceil_div(num_tokens, size) - start // size
             if start % size and _is_private(blocks[start // size]):
                 num_blocks -= 1
             num_pages += kind.num_pages * min(num_blocks, kind.peak_blocks(num_tokens, span_tokens))
@@ -90,7 +91,7 @@ class BlockTable:
                 self._put(number, written[0], base if _is_private(base) else self._copy(base, copies))
             for index in written[base is not None :]:
                 self._put(number, index, pool.allocate(number))
-        return [table[: -(-end // size)] for table in self._tables]
+        return [table[: ceil_div(end, size)] for table in self._tables]
 
     def advance(self, end: int, is_followed: bool) -> None:
         """A step has computed up to `end`: offer what is complete, and let go of what is no longer needed.

@@ -8,6 +8,8 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from baton_shared.arithmetic import ceil_div
+
 
 class Attention(Struct, frozen=True, tag=True, kw_only=True):
     """Layers that keep keys and values for each token. A token sees itself and the `window - 1` before it."""
@@ -24,7 +26,7 @@ class Attention(Struct, frozen=True, tag=True, kw_only=True):
         return self.written(max(0, num_computed - self.window + 1) if self.window else 0, num_computed)
 
     def written(self, start: int, end: int) -> range:
-        return range(start // self.block_size, -(-end // self.block_size))
+        return range(start // self.block_size, ceil_div(end, self.block_size))
 
     def peak_blocks(self, num_tokens: int, span_tokens: int) -> int:
         """The most blocks that a sequence holds at once on its way to `num_tokens`, the source of a copy included."""
@@ -45,7 +47,7 @@ class Recurrent(Struct, frozen=True, tag=True, kw_only=True):
         return self.written(0, num_computed)
 
     def written(self, start: int, end: int) -> range:
-        stop = -(-end // self.block_size)
+        stop = ceil_div(end, self.block_size)
         return range(max(0, stop - 1), stop)
 
     def peak_blocks(self, num_tokens: int, span_tokens: int) -> int:

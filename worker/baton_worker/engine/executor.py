@@ -6,7 +6,8 @@ from concurrent.futures import Executor, Future
 
 from baton_worker import metrics
 from baton_worker.engine.step import Result, Runner, Step
-from baton_worker.engine.watchdog import Rate, Watchdog
+from baton_worker.engine.watchdog import Watchdog
+from baton_worker.rate import Rate
 
 Launch = Future[list[Result]]
 

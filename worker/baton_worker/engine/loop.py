@@ -7,18 +7,19 @@ from contextlib import suppress
 from time import perf_counter
 
 from baton_shared.errors import RequestError
-from baton_shared.messages import Failed, Source, StartRequest
+from baton_shared.messages import CacheFormat, Failed, Source, StartRequest
 from baton_worker import metrics
 from baton_worker.cache.pool import Pool
 from baton_worker.engine.executor import StepExecutor
 from baton_worker.engine.request import EngineRequest
 from baton_worker.engine.scheduler import Plan, Scheduler
-from baton_worker.engine.sequence import Sequence
+from baton_worker.engine.sequence import Sequence, SequenceStatus
 from baton_worker.engine.step import Result, Runner
 from baton_worker.relay.outbox import Outbox
 from baton_worker.settings import WorkerSettings
-from baton_worker.transfer.blocks import Exchange
 from baton_worker.transfer.leases import GRACE_SECONDS, Leases
+from baton_worker.transfer.provider import BlockProvider
+from baton_worker.transfer.puller import BlockPuller
 from baton_worker.transfer.tcp import Peers
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,10 @@ class Engine:
         epochs = runner.shared.epochs if runner.shared else None
         self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
         self.requests: dict[str, EngineRequest] = {}
-        self.exchange = Exchange(runner, self.scheduler, peers, self.requests)
+        block_bytes = tuple(runner.block_bytes(kind) for kind in range(len(runner.kinds)))
+        self.format = CacheFormat(runner.weights, runner.dtype, runner.kinds[0].block_size, block_bytes)
+        self.puller = BlockPuller(runner, self.scheduler, peers, self.format)
+        self.provider = BlockProvider(runner, self.scheduler, self.requests)
         self.executor = StepExecutor(runner, thread)
         self._num_failed_steps = 0
         self._has_work = asyncio.Event()
@@ -48,7 +52,7 @@ class Engine:
 
     def prefetch(self, request: EngineRequest, source: Source, awaited: str) -> None:
         if request.may_commit and not request.prefetch:
-            request.prefetch = asyncio.create_task(self.exchange.prefetch(source, request.start, awaited))
+            request.prefetch = asyncio.create_task(self.puller.prefetch(source, request.start, awaited))
 
     def submit(
         self, request: EngineRequest, outputs: dict[int, list[int]], source: Source | None, num_at_source: int | None
@@ -99,7 +103,7 @@ class Engine:
     async def run(self) -> None:
         while True:
             self._has_work.clear()
-            self.exchange.note_progress()
+            self.provider.note_progress()
             num_preemptions = self.scheduler.num_preemptions
             plan = self.scheduler.schedule()
             if num_preempted := self.scheduler.num_preemptions - num_preemptions:
@@ -121,7 +125,7 @@ class Engine:
     def _begin(self, request: EngineRequest, sequence: Sequence) -> None:
         if request.queue_seconds is None:
             request.queue_seconds = perf_counter() - request.waiting_since
-        if sequence.missing:
+        if sequence.status is SequenceStatus.PULLING:
             self._pulls[sequence] = asyncio.create_task(self._pull(request, sequence))
 
     async def _step(self, first: Plan) -> None:
@@ -146,7 +150,7 @@ class Engine:
             for sequence, result in self.scheduler.record(plan, results):
                 self._emit(self.requests[sequence.request_id], sequence, result)
             self._num_failed_steps = 0
-            self.exchange.note_progress()
+            self.provider.note_progress()
             plan, launch = ahead, next_launch
 
     def _apply_grammars(self, plan: Plan) -> None:
@@ -178,7 +182,7 @@ class Engine:
         assert sequence.source
         began = perf_counter()
         try:
-            await self.exchange.pull(sequence.source, sequence)
+            await self.puller.pull(sequence.source, sequence)
         finally:
             request.transfer_seconds += perf_counter() - began
             self._pulls.pop(sequence, None)

@@ -1,34 +1,11 @@
-"""What a worker measures about its own speed."""
-
-import time
+"""Notices a step that hangs, so that routers move their requests off this worker."""
 
 from baton_worker.engine.step import Step
-
-_FORGET_SECONDS = 30.0
-_DECAY = 0.8
 
 MIN_STALL_SECONDS = 5.0
 _FIRST_STEP_SECONDS = 300.0
 _STALL_FACTOR = 5
 _ATTENTION_TOKENS = 2048  # attending to about this many tokens costs as much as the rest of a token's work
-
-
-class Rate:
-    """Tokens a second, lately. It forgets, or one slow moment would keep away the work that could correct it."""
-
-    def __init__(self) -> None:
-        self._tokens = self._seconds = self._updated = 0.0
-
-    def add(self, num_tokens: int, seconds: float) -> None:
-        decay = _DECAY if self.value else 0.0
-        self._tokens = self._tokens * decay + num_tokens
-        self._seconds = self._seconds * decay + seconds
-        self._updated = time.monotonic()
-
-    @property
-    def value(self) -> float | None:
-        is_fresh = self._seconds > 0 and time.monotonic() - self._updated < _FORGET_SECONDS
-        return self._tokens / self._seconds if is_fresh else None
 
 
 class Watchdog:

@@ -94,7 +94,7 @@ class Admission:
             queued_tokens=scheduler.num_queued_tokens,
             blocks=scheduler.pool.counts(),
             compute_rate=engine.executor.rate.value,
-            fetch_rate=engine.exchange.rate.value,
+            fetch_rate=engine.puller.rate.value,
         )
 
     def _check(self, start: StartRequest) -> None:
@@ -142,7 +142,7 @@ class Admission:
                 request.grammar = await asyncio.to_thread(self._grammars.compile, start.sampling.grammar)
             request.outbox.notify(Accepted(start.request_id))
             if start.phase != "generation":
-                num_at_source = await self.engine.exchange.ask(start.source, start) if start.source else 0
+                num_at_source = await self.engine.puller.count_tokens_at(start.source, start) if start.source else 0
                 self.engine.submit(request, start.outputs, start.source, num_at_source)
         except RequestError as error:
             self.engine.fail(start.request_id, error)

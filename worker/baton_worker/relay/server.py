@@ -85,7 +85,7 @@ class Server:
         outbox.has_news.set()
         if self._admission:
             engine = self._admission.engine
-            outbox.notify(Serving(engine.exchange.format, engine.runner.max_model_len, engine.leases.seconds))
+            outbox.notify(Serving(engine.format, engine.runner.max_model_len, engine.leases.seconds))
 
     async def _relay(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False, timeout=1.0)
@@ -140,12 +140,10 @@ class Server:
             return web.Response(status=403, text=_refuse(request, error))
         if self._admission is None or self._is_stalled:
             return web.Response(status=503, text="not ready")
-        exchange = self._admission.engine.exchange
-        if question.format != exchange.format:
-            return web.Response(
-                status=409, text=f"the workers differ in {differences(question.format, exchange.format)}"
-            )
-        return await tcp.answer(request, replies, self._until_stalled(exchange.answer(question)))
+        engine = self._admission.engine
+        if question.format != engine.format:
+            return web.Response(status=409, text=f"the workers differ in {differences(question.format, engine.format)}")
+        return await tcp.answer(request, replies, self._until_stalled(engine.provider.answer(question)))
 
     async def _until_stalled(self, bodies: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         """A peer must not go on waiting for blocks from a step that hangs."""
