@@ -1,7 +1,7 @@
-"""Names for prefixes, equal in every process of a fleet.
+"""Block keys: names for prompt prefixes that are the same in every process of a fleet.
 
 A block's *path* is its parent's key followed by its token ids, and its *key* is the SHA-256 of its path. The first
-block's parent is a root that takes the fleet's secret to compute, so no caller can work out a key or aim at one.
+block's parent is a root key, which is derived from the fleet's secret. So no caller can compute a key or forge one.
 """
 
 from array import array

@@ -1,4 +1,4 @@
-"""The two ways in which Baton says no."""
+"""Baton's two kinds of error: one stops start-up, and the other refuses or fails a request."""
 
 
 class StartupError(Exception):

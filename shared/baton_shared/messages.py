@@ -1,4 +1,4 @@
-"""What routers and workers say to each other. An envelope holds one command; a frame holds a worker's news."""
+"""What routers and workers say to each other. A router sends commands in envelopes; a worker replies in frames."""
 
 from typing import Literal
 
@@ -9,7 +9,8 @@ from baton_shared.sampling import Logprobs, Sampling
 Role = Literal["context", "generation"]
 State = Literal["starting", "ready", "draining"]
 FinishReason = Literal["stop", "length"]
-# "context": one token for each choice, then a lease. "generation": admit now, and run on `Resume`.
+# For "context", a worker draws one token for each choice, and then keeps the blocks under a lease.
+# For "generation", it admits the request at once, but runs it only when `Resume` arrives.
 Phase = Literal["context", "generation", "both"]
 
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -38,7 +39,7 @@ class Source(Struct, frozen=True):
     boot_id: bytes
 
 
-# Commands
+# From a router to a worker
 
 
 class Open(Struct, tag=True):
@@ -60,7 +61,7 @@ class StartRequest(Struct, tag="Start", kw_only=True, omit_defaults=True):
     controls: bytes = b""  # the `Controls`, if the prompt is a chat
     chat: bytes = b""  # the `Chat`, on the sample of requests that the worker renders again
     source: Source | None = None  # a peer that has more of the prompt
-    is_retry: bool = False  # its client is already being answered, so a full queue does not refuse it
+    is_retry: bool = False  # The client's answer has already begun, so a full queue must not refuse this.
 
 
 class Prefetch(Struct, tag=True):
@@ -72,7 +73,7 @@ class Prefetch(Struct, tag=True):
 
 
 class Resume(Struct, tag=True):
-    """The hand-off: `source` holds a lease on all but the newest token of each choice."""
+    """The hand-off. `source` has the KV of every token except each choice's newest, and keeps it under a lease."""
 
     request_id: str
     outputs: dict[int, list[int]]
@@ -110,7 +111,7 @@ Command = StartRequest | Prefetch | Resume | Stop | Cancel | Renew | Reset | Dra
 
 
 class PrefixQuery(Struct, tag="Ask"):
-    """How many of these tokens can the peer give? It answers with a number, once it is not still computing them."""
+    """Asks how many of these tokens the peer has cached. If it is computing them now, it answers when it is done."""
 
     format: CacheFormat
     root: bytes
@@ -118,28 +119,28 @@ class PrefixQuery(Struct, tag="Ask"):
 
 
 class PoolQuery(Struct, tag="Meet"):
-    """How would a worker on the peer's host map its pool? The answer is nil if none may."""
+    """Asks how to map the peer's pool into this process. The answer is nil if the pool cannot be shared."""
 
     format: CacheFormat
 
 
 class Pull(Struct, tag=True):
-    """Answered by a frame for each block, in order, for as long as they are there."""
+    """Asks for blocks. The answer is one frame for each, in order. It ends at the first block that the peer lacks."""
 
     format: CacheFormat
     blocks: list[tuple[int, bytes]]  # layer kind and path
-    awaited: str | None = None  # a request of the peer's; while that lasts, a block that is not there is waited for
-    in_place: bool = False  # the asker has mapped the pool, so a frame just says where the next few blocks lie
+    awaited: str | None = None  # While the peer runs the request with this id, it waits for blocks that it lacks.
+    in_place: bool = False  # The puller has mapped the peer's pool, so frames hold page numbers and not data.
 
 
 Question = PrefixQuery | PoolQuery | Pull
 
 
-# News
+# From a worker to a router
 
 
 class Serving(Struct, tag=True, frozen=True):
-    """Comes once on each link, when the model is loaded."""
+    """Sent once on each link, as soon as the model is loaded."""
 
     format: CacheFormat
     max_model_len: int
@@ -160,7 +161,7 @@ class Failed(Struct, tag=True):
 
 
 class Reuse(Struct, tag=True):
-    """Comes before a request's first output, and again if the worker has had to recompute."""
+    """How much of a prompt was cached. Sent before the first token, and again if the worker had to recompute."""
 
     request_id: str
     num_cached_tokens: int
@@ -201,7 +202,7 @@ class Status(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Frame(Struct, array_like=True):
-    """All that a worker has for one router after a step. Notices are read before outputs."""
+    """Everything that a worker has to send one router after a step. The router reads the notices first."""
 
     status: Status
     notices: list[Notice]

@@ -23,8 +23,9 @@ _BACKLOG = 4096
 async def listening(
     app: web.Application, settings: MemberSettings, port: int, listener: socket.socket | None = None
 ) -> AsyncIterator[web.AppRunner]:
-    """Serve `app`, on `listener` if the port is already open. A handler is cancelled when its client hangs up, and on
-    leaving this context.
+    """Serve `app`, on `listener` if the port is already open.
+
+    A handler is cancelled when its client hangs up. All handlers are cancelled when this context ends.
     """
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
@@ -46,7 +47,7 @@ async def listening(
 
 
 def allow_many_connections() -> None:
-    """Each takes a file, and a process often starts with a limit of 1,024 or fewer that it may raise itself."""
+    """Raise the limit on open files, which often starts at 1,024. Each connection takes one."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # a sandbox may forbid it
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -86,7 +87,7 @@ def _server_tls(settings: MemberSettings) -> ssl.SSLContext | None:
 async def run_until_stopped(
     duties: Sequence[Awaitable[None]], drain: Callable[[], Awaitable[None]], drain_seconds: float
 ) -> None:
-    """Run endless `duties`. SIGTERM ends them once `drain` returns or its time is up, and SIGINT at once."""
+    """Run `duties` until a signal comes. After SIGTERM, `drain` gets `drain_seconds` first. SIGINT stops at once."""
     loop = asyncio.get_running_loop()
     terminated, interrupted = asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, terminated.set)

@@ -1,4 +1,4 @@
-"""The blocks that one sequence holds, and how they follow it from step to step."""
+"""A sequence's block table: the blocks that it holds for each layer kind, and how they change with each step."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,22 +10,28 @@ from baton_worker.cache.tree import Block
 
 
 class BlockTable:
-    """Between steps, it has exactly the blocks that each layer kind needs to go on from `num_computed`."""
+    """Between steps, the table holds exactly the blocks that the sequence needs to continue from `num_computed` tokens.
+
+    A block is private while the sequence writes it. To *commit* a block is to put it into the prefix cache. From then
+    on other sequences may share it, so it is never written again.
+    """
 
     def __init__(self, pool: Pool, chain: Chain, tenant: bytes) -> None:
         self.chain = chain
         self.tenant = tenant
         self.num_computed = 0
-        self.may_commit = True  # until the cache is reset
-        self.snapshots: set[int] = set()  # the block boundaries at which recurrent state is worth keeping
+        self.may_commit = True  # A cache reset clears this, so that nothing from before the reset gets back in.
+        self.snapshots: set[int] = set()  # The token counts at which to cache a recurrent state.
         self._pool = pool
-        self._blocks: list[dict[int, Block]] = [{} for _ in pool.kinds]  # by index, in order
+        self._blocks: list[dict[int, Block]] = [{} for _ in pool.kinds]  # For each kind, by index and in order.
         self._tables = [np.zeros((0, kind.num_pages), np.int32) for kind in pool.kinds]
-        self._pinned: list[Block] = []  # no longer needed, but for a step that reads them and has yet to end
+        self._pinned: list[Block] = []  # Blocks that are held only because a running step still reads them.
 
     def resume(self, num_tokens: int) -> list[tuple[int, int]] | None:
-        """Take the blocks for going on from `num_tokens`. Returns the kind and index of each that is new and has yet
-        to be filled, or None, holding nothing, if there is no room for those.
+        """Take the blocks that are needed to continue from `num_tokens` tokens.
+
+        Those that the cache lacks are allocated empty, and their kinds and indexes are returned for the caller to fill.
+        If there is no room, this takes nothing and returns None.
         """
         pool = self._pool
         found = {
@@ -36,7 +42,7 @@ class BlockTable:
         growth = sum(pool.kinds[kind].num_pages for (kind, _), block in found.items() if not block or not block.refs)
         if growth > pool.num_available:
             return None
-        for cached in filter(None, found.values()):  # first, or allocating might evict them
+        for cached in filter(None, found.values()):  # These come first, so that allocating cannot evict them.
             pool.acquire(cached)
         for (kind, index), block in found.items():
             self._put(kind, index, block or pool.allocate(kind))
@@ -47,19 +53,19 @@ class BlockTable:
         return self._blocks[kind][index]
 
     def commit(self, kind: int, index: int) -> None:
-        """Offer a block for reuse, as far as it is computed."""
+        """Put a block into the prefix cache, with as many of its tokens as are computed."""
         block = self._blocks[kind][index]
         if self.may_commit and block.path is None:
             self._put(kind, index, self._pool.commit(block, self.chain.path(index, self.num_computed), self.tenant))
 
     def commit_last(self) -> None:
-        """Offer the exact point that the sequence has reached, since it stops there."""
+        """Commit each kind's last block, even if it is only partly filled. The sequence will not write it again."""
         for kind, blocks in enumerate(self._blocks):
             if blocks:
                 self.commit(kind, next(reversed(blocks)))
 
     def pages_to_reach(self, num_tokens: int, span_tokens: int) -> int:
-        """At most how many more pages are active at any time on the way to `num_tokens`."""
+        """An upper bound on the further pages that the sequence holds at once while it grows to `num_tokens`."""
         start, size = self.num_computed, self.chain.block_size
         num_pages = 0
         for kind, blocks in zip(self._pool.kinds, self._blocks, strict=True):
@@ -70,14 +76,16 @@ class BlockTable:
         return num_pages
 
     def prepare(self, start: int, end: int, copies: list[tuple[int, int]]) -> list[NDArray[np.int32]] | None:
-        """Get private blocks for computing from `start` to `end`, and return the tables; or None, changing nothing, if
-        there is no room. A shared block that has to be written is replaced by a copy, which is added to `copies`.
+        """Get the private blocks that a step needs to compute the tokens from `start` to `end`.
+
+        Returns each kind's table of pages. If there is no room, this changes nothing and returns None.
+        A shared block that must be written is replaced by a copy, and the pages to copy are added to `copies`.
         """
         pool, size = self._pool, self.chain.block_size
         plans = []
         num_pages = 0
         for kind, blocks in zip(pool.kinds, self._blocks, strict=True):
-            # What is written builds on a partly filled block, or on a recurrent state wherever that is.
+            # The step continues an existing block if that is only partly filled, or if it holds a recurrent state.
             base = blocks.get((start - 1) // size) if start % size or not kind.divisible else None
             written = kind.written(start, end)
             num_pages += kind.num_pages * (len(written) - (base is not None and _is_private(base)))
@@ -94,8 +102,10 @@ class BlockTable:
         return [table[: ceil_div(end, size)] for table in self._tables]
 
     def advance(self, end: int, is_followed: bool) -> None:
-        """A step has computed up to `end`: offer what is complete, and let go of what is no longer needed.
-        If it `is_followed`, the next step is already running, on the blocks as they were.
+        """Record that a step has computed up to `end`. Commit the full blocks, and release those no longer needed.
+
+        If the step `is_followed`, the next one is already running. It reads the blocks as they were before this call,
+        so those that a commit might replace are pinned.
         """
         start, size = self.num_computed, self.chain.block_size
         self.num_computed = end
@@ -112,7 +122,7 @@ class BlockTable:
                 self._pool.release(blocks.pop(index))
 
     def release(self) -> None:
-        """Let go of everything, last block first, so that a leaf is evicted before its ancestors."""
+        """Release every block. The last goes first, so that a prompt's end is evicted before its beginning."""
         self._unpin()
         for blocks in self._blocks:
             while blocks:

@@ -26,7 +26,7 @@ def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> tuple[int, int]:
     for limit_file, stat_file, used_field in _CGROUP_FILES:
         if (cgroup / limit_file).is_file() and (limit := (cgroup / limit_file).read_text().strip()).isdigit():
             stat = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
-            used = int(stat[used_field]) + int(stat.get("shmem", 0))  # other workers' pools are shared memory
+            used = int(stat[used_field]) + int(stat.get("shmem", 0))  # Other workers' pools count as shared memory.
             return min(memory.total, int(limit)), min(memory.available, int(limit) - used)
     return memory.total, memory.available
 
@@ -58,7 +58,7 @@ def fit(
     on_host: bool = True,
 ) -> tuple[int, int]:
     """The number of pages and the longest sequence. `available_bytes` is what is left with the weights loaded."""
-    if on_host:  # its pages are taken only as they are used, so what is free does not yet reflect the other workers
+    if on_host:  # A host supplies pages only on first use, so the other workers' pools still look like free memory.
         available_bytes //= settings.device_sharers
     if settings.kv_cache_tokens:
         num_pages = pages_for_tokens(kinds, settings.kv_cache_tokens)

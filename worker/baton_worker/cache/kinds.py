@@ -18,19 +18,20 @@ class Attention(Struct, frozen=True, tag=True, kw_only=True):
     num_pages: int = 1
     window: int | None = None
 
-    # The front of a block is of use without the rest.
+    # Whether a block's first tokens can be reused without its later ones.
     divisible: ClassVar[bool] = True
 
     def needed(self, num_computed: int) -> range:
-        """The blocks that a sequence needs to go on from `num_computed` tokens."""
+        """The blocks that a sequence needs to continue from `num_computed` tokens."""
         return self.written(max(0, num_computed - self.window + 1) if self.window else 0, num_computed)
 
     def written(self, start: int, end: int) -> range:
+        """The blocks that a step writes when it computes the tokens from `start` to `end`."""
         return range(start // self.block_size, ceil_div(end, self.block_size))
 
     def peak_blocks(self, num_tokens: int, span_tokens: int) -> int:
-        """The most blocks that a sequence holds at once on its way to `num_tokens`, the source of a copy included."""
-        if self.window:  # a stretch that starts inside a block takes one more
+        """The most blocks that a sequence holds at once while it grows to `num_tokens`. One is for a copy's source."""
+        if self.window:  # A window that starts inside a block reaches into one more block.
             num_tokens = min(num_tokens, self.window + span_tokens + self.block_size)
         return len(self.written(0, num_tokens)) + 1
 
@@ -51,7 +52,7 @@ class Recurrent(Struct, frozen=True, tag=True, kw_only=True):
         return range(max(0, stop - 1), stop)
 
     def peak_blocks(self, num_tokens: int, span_tokens: int) -> int:
-        return 2  # the state, and the snapshot that it is copied from
+        return 2  # One is the live state, and the other is the snapshot that it is copied from.
 
 
 LayerKind = Attention | Recurrent

@@ -12,16 +12,20 @@ from baton_worker.cache.tree import Block, Tree
 
 class Pool:
     def __init__(self, kinds: Sequence[LayerKind], num_pages: int, epochs: memoryview | None = None) -> None:
-        """A block's first page has its entry in `epochs` raised when it leaves its tree, so before it is written."""
+        """`epochs` has a counter for each page, which other workers on this host can read.
+
+        When a block leaves the cache, the counter of its first page goes up before anything overwrites the block.
+        That is how a worker that was copying the block learns that its copy may be damaged.
+        """
         self.kinds = kinds
         self._epochs = epochs
         self.trees = [Tree(kind.divisible) for kind in kinds]
         self.num_pages = num_pages
         self.num_active = 0
-        self.num_used = 0  # no page from this one on has ever been given out
-        # Taken from the end, so that memory which has been touched is used again before any that has not.
+        self.num_used = 0  # Pages from this number on have never been allocated.
+        # Pages are taken from the end of this list, so used memory is reused before the host has to supply more.
         self._free = list(reversed(range(num_pages)))
-        self._cached: OrderedDict[Block, None] = OrderedDict()  # least recently used first
+        self._cached: OrderedDict[Block, None] = OrderedDict()  # The eviction order: least recently used first.
         self._hint_changes: dict[bytes, bool] = {}
 
     @property
@@ -36,7 +40,7 @@ class Pool:
         """A block to write, with one reference. The caller has checked `num_available`."""
         num_pages = self.kinds[kind].num_pages
         while len(self._free) < num_pages:
-            self._forget(next(iter(self._cached)))
+            self._evict(next(iter(self._cached)))
         self.num_active += num_pages
         pages = tuple(self._free.pop() for _ in range(num_pages))
         self.num_used = max(self.num_used, pages[-1] + 1)
@@ -59,7 +63,7 @@ class Pool:
                 self._cached[block] = None
 
     def commit(self, block: Block, path: bytes, tenant: bytes) -> Block:
-        """Offer a computed block for reuse. Returns the block to hold from now on: an older twin, if there is one."""
+        """Put a computed block into the cache, and return it. If an equal block is there, return that one instead."""
         tree = self.trees[block.kind]
         if twin := tree.find(path):
             self.acquire(twin)
@@ -67,14 +71,14 @@ class Pool:
             return twin
         block.path, block.tenant = path, tenant
         tree.blocks[path] = block
-        self._note(block, True)
+        self._note_hint_change(block, True)
         return block
 
     def reset(self, tenant: bytes | None) -> None:
-        """Forget one tenant's blocks, or all. Active ones stay with their holders, and are freed after."""
+        """Remove one tenant's blocks from the cache, or everyone's. Sequences keep the blocks that they are using."""
         for tree in self.trees:
             for block in [block for block in tree.blocks.values() if tenant in (None, block.tenant)]:
-                self._forget(block)
+                self._evict(block)
 
     def hints(self) -> list[bytes]:
         """What the affinity table should say that this pool holds."""
@@ -85,8 +89,8 @@ class Pool:
         changes, self._hint_changes = self._hint_changes, {}
         return changes
 
-    def _forget(self, block: Block) -> None:
-        self._note(block, False)
+    def _evict(self, block: Block) -> None:
+        self._note_hint_change(block, False)
         del self.trees[block.kind].blocks[block.path]
         block.path = None
         if self._epochs is not None:
@@ -95,8 +99,8 @@ class Pool:
             del self._cached[block]
             self._free.extend(block.pages)
 
-    def _note(self, block: Block, present: bool) -> None:
-        # A change that undoes an unreported one cancels it, so there are never more than two pools' worth.
+    def _note_hint_change(self, block: Block, present: bool) -> None:
+        # A change that undoes an unreported change cancels it. That keeps the backlog bounded while Redis is down.
         if (hint := self._hint(block)) and self._hint_changes.pop(hint, None) is None:
             self._hint_changes[hint] = present
 

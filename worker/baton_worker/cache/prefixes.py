@@ -10,7 +10,7 @@ def longest_prefix(pool: Pool, chain: Chain, limit: int) -> int:
     size = chain.block_size
     for index in range(shared_blocks(pool, chain, limit), -1, -1):
         path = chain.path(index, limit)
-        # Kinds that cannot use the front of a block come last, since only they can fail on a shorter path.
+        # Each kind shortens the path to what it has. Recurrent kinds go last, because they need an exact match.
         for _, tree in sorted(zip(pool.kinds, pool.trees, strict=True), key=lambda pair: not pair[0].divisible):
             path = tree.longest(path)
         for num_tokens in (index * size + path_tokens(path), index * size):
@@ -20,7 +20,7 @@ def longest_prefix(pool: Pool, chain: Chain, limit: int) -> int:
 
 
 def shared_blocks(pool: Pool, chain: Chain, limit: int) -> int:
-    """The full blocks within `limit` that full attention has. All of them, for a model without such layers."""
+    """How many of the prompt's full blocks the full-attention layers have. All, if there are no such layers."""
     num_blocks = limit // chain.block_size
     first = pool.kinds[0]
     if isinstance(first, Attention) and first.window is None:
@@ -30,7 +30,7 @@ def shared_blocks(pool: Pool, chain: Chain, limit: int) -> int:
 
 
 def touch(pool: Pool, chain: Chain) -> None:
-    """Make the first kind's blocks of a prompt the most recently used, its first block most of all."""
+    """Mark a prompt's blocks of the first kind as just used, in such an order that its end is evicted first."""
     num_tokens = len(chain.token_ids)
     for index in reversed(range(num_tokens // chain.block_size)):
         if block := pool.trees[0].blocks.get(chain.path(index, num_tokens)):
@@ -38,7 +38,7 @@ def touch(pool: Pool, chain: Chain) -> None:
 
 
 def _can_resume(pool: Pool, chain: Chain, num_tokens: int) -> bool:
-    # Later kinds and later blocks are the likelier to be missing.
+    # Later kinds and later blocks are more likely to be missing, so they are checked first.
     return all(
         tree.find(chain.path(index, num_tokens))
         for kind, tree in zip(reversed(pool.kinds), reversed(pool.trees), strict=True)

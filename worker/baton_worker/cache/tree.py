@@ -13,13 +13,16 @@ class Block(Struct, eq=False, gc=False):
     kind: int
     pages: Pages
     refs: int = 1
-    path: bytes | None = None  # set while it is in a tree; it is not written then
+    path: bytes | None = None  # Set while the block is in the cache. It is never written during that time.
     tenant: bytes = b""
 
 
 class Tree:
-    """A path starts with its parent's key, so in sorted order siblings are neighbours, and the best partial match is
-    next to where the query would go. No block points to its parent, so any block can go at any time.
+    """The cached blocks, sorted by path.
+
+    A path starts with its parent's key, so blocks with the same parent lie side by side. The best partial match for a
+    path is therefore next to where that path would be inserted.
+    No block points to its parent, so any block can be evicted at any time.
     """
 
     def __init__(self, divisible: bool) -> None:
@@ -27,7 +30,7 @@ class Tree:
         self.blocks: SortedDict = SortedDict()
 
     def find(self, path: bytes) -> Block | None:
-        """A block that serves for `path`. Where blocks are divisible, it may hold further tokens."""
+        """The block for `path`. If blocks are divisible, one that holds further tokens after those will do too."""
         block: Block | None = self.blocks.get(path)
         if block is None and self._divisible:
             following = next(self.blocks.irange(minimum=path), b"")
@@ -36,7 +39,7 @@ class Tree:
         return block
 
     def longest(self, path: bytes) -> bytes:
-        """The longest front of `path` that `find` finds, or just its parent's key."""
+        """The longest prefix of `path` that has a block. If none has, this is just the parent's key."""
         while len(path) > KEY_BYTES and self.find(path) is None:
             before = islice(self.blocks.irange(maximum=path, reverse=True), 1)
             after = islice(self.blocks.irange(minimum=path), int(self._divisible))

@@ -14,12 +14,12 @@ Pages = tuple[int, ...]  # the pages of one block
 
 
 class Draw(Struct, gc=False):
-    """A wish for the token that follows a span. The noise depends on seed, choice, position and token id alone."""
+    """Asks for the token that follows a span. Its noise depends only on seed, choice, position and token id."""
 
     sampling: Sampling
     choice: int
-    position: int  # of the new token
-    token_ids: Sequence[int]  # prompt and output so far. Only for penalties: without those, the last may be missing
+    position: int  # The position of the new token.
+    token_ids: Sequence[int]  # The prompt and the output, for penalties. Without penalties the last may be missing.
     num_prompt_tokens: int
     allowed: NDArray[np.int32] | None = None  # the grammar's mask: bit `id % 32` of word `id // 32`
 
@@ -27,9 +27,10 @@ class Draw(Struct, gc=False):
 class Span(Struct, gc=False):
     """One sequence's part of a step: consecutive tokens, from position `start`.
 
-    `tables[kind][block]` are a block's pages, up to the block of the span's last token. Rows that the kind neither
-    needs nor writes are stale and must not be read, nor may a page's content past the sequence's end be trusted.
-    A recurrent kind's state is in the last row: it is read there (as zeros if `start` is 0) and written back there.
+    `tables[kind][block]` are the pages of a block. Each table ends with the block of the span's last token.
+    Rows for blocks that the kind neither needs nor writes are stale, and must not be read.
+    Whatever a page holds past the sequence's end is undefined.
+    A recurrent kind's state is read from the last row and written back there. If `start` is 0, it reads as zeros.
     """
 
     token_ids: Sequence[int]
@@ -65,20 +66,20 @@ class PeerPool(Protocol):
     epochs: memoryview
 
     def copy(self, pages: Sequence[tuple[int, int]]) -> None:
-        """From its pages to this worker's, as `write_block` would. The copies have ended when this returns."""
+        """Copy pairs of pages, each from the peer's pool to this worker's. Returns when the copies are done."""
 
 
 class SharedPool(Protocol):
     """A runner's pool, as the other workers on its host can reach it."""
 
-    epochs: memoryview  # an integer for each page, which they see too
-    introduction: bytes  # what they need to `open` it
+    epochs: memoryview  # A counter for each page, which the other workers can read. See `Pool`.
+    introduction: bytes  # What another worker needs to `open` this pool.
 
     def open(self, introduction: bytes) -> PeerPool | None:
-        """None if that pool is on another host, or its pages are not like these."""
+        """Map another worker's pool. None if it is on another host, or if its pages have another layout."""
 
     def touch_ahead(self, num_used: int) -> bool:
-        """Have the host supply one more page past those that were ever used. False once there are enough of them."""
+        """Make the host supply one more page before it is first needed. Returns False once enough are ready."""
 
 
 class Runner(Protocol):

@@ -1,4 +1,4 @@
-"""Takes a router's commands to the engine, and turns away what must not get there."""
+"""Passes a router's commands to the engine, and refuses requests that are invalid or for which there is no room."""
 
 import asyncio
 import logging
@@ -35,8 +35,8 @@ from baton_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-# A tenant may hold this many times the places that are still free: three quarters of them, when it is alone.
-_TENANT_WEIGHT = 3
+# One tenant may use at most three quarters of the places that other tenants have left, so that they can still get in.
+_TENANT_SHARE = 0.75
 
 
 class Admission:
@@ -79,7 +79,7 @@ class Admission:
                 signal.raise_signal(signal.SIGTERM)
 
     def hang_up(self, outbox: Outbox) -> None:
-        """A router is gone, and with it its clients."""
+        """A router has disconnected. Its clients are gone too, so cancel all of its requests."""
         for request_id in [key for key, request in self.engine.requests.items() if request.outbox is outbox]:
             self.engine.cancel(request_id)
         self.engine.leases.release_all(outbox)
@@ -113,27 +113,36 @@ class Admission:
         largest = max([int(np.frombuffer(start.prompt, np.uint32).max()), *start.sampling.logit_bias])
         if largest >= runner.vocab_size:
             raise RequestError(f"Token {largest} is in the tokenizer, but the model has only {runner.vocab_size}.")
-        if not start.is_retry and not self._has_place(start.tenant, len(start.outputs)):
+        if not start.is_retry and not self._has_room_for(start):
             raise RequestError("The server is at capacity. Try again shortly.", status=429)
 
     def _fitted(self, start: StartRequest) -> StartRequest:
-        """A request that has failed over may have been budgeted before this worker, which holds less, joined."""
+        """Cut `max_tokens` to this worker's limit. After a failover, it may have been set for a larger worker."""
         room = self.engine.runner.max_model_len - len(start.prompt) // TOKEN_BYTES
         if start.sampling.max_tokens > room:
             start.sampling = msgspec.structs.replace(start.sampling, max_tokens=room)
         return start
 
-    def _has_place(self, tenant: bytes, num_choices: int) -> bool:
-        """Whether there is a place for the last of a request's choices. An idle worker takes any request."""
+    def _has_room_for(self, start: StartRequest) -> bool:
+        """Each choice takes one place. An idle worker takes any request, however many choices it has."""
+        if not self.engine.requests:
+            return True
+        num_free = self._num_places - self._num_places_taken()
+        return len(start.outputs) <= num_free and self._is_within_share(start, num_free)
+
+    def _is_within_share(self, start: StartRequest, num_free: int) -> bool:
+        """Whether the tenant would still be under its share when the last of the request's choices comes."""
+        if not start.tenant:  # On a router without keys there is no other tenant to leave room for.
+            return True
+        num_own = self._num_places_taken(start.tenant)
+        return num_own + len(start.outputs) - 1 < _TENANT_SHARE * (num_own + num_free)
+
+    def _num_places_taken(self, tenant: bytes | None = None) -> int:
         requests = self.engine.requests.values()
-        num_free = self._num_places - sum(len(request.choices) for request in requests)
-        num_own = sum(len(request.choices) for request in requests if request.start.tenant == tenant) if tenant else 0
-        num_before = num_choices - 1
-        num_own += num_before if tenant else 0
-        return not requests or num_own < _TENANT_WEIGHT * (num_free - num_before)
+        return sum(len(request.choices) for request in requests if tenant in (None, request.start.tenant))
 
     async def _prepare(self, request: EngineRequest) -> None:
-        """The slow part of taking a request in, during which the request may be cancelled."""
+        """The slow part of admission. The request may be cancelled at any await."""
         start = request.start
         try:
             if start.chat:

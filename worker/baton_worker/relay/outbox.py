@@ -1,4 +1,4 @@
-"""What a worker has yet to tell one router."""
+"""The notices and tokens that a worker has not yet sent to one router."""
 
 import asyncio
 
@@ -6,12 +6,12 @@ from baton_shared.messages import Notice, Status, TokenOutput
 
 
 class Outbox:
-    """All that is put here between two turns of the event loop leaves in one frame."""
+    """Everything that is added during one turn of the event loop is sent in one frame."""
 
     def __init__(self) -> None:
         self.has_news = asyncio.Event()
-        self.last_status: Status | None = None  # that this router was sent
-        self.quiet_seconds = 0.0  # since then, rounded up to a tick
+        self.last_status: Status | None = None  # The status that this router was last sent.
+        self.quiet_seconds = 0.0  # The time since then, rounded up to a tick.
         self._notices: list[Notice] = []
         self._outputs: list[TokenOutput] = []
 

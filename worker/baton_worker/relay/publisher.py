@@ -1,4 +1,4 @@
-"""Keeps a worker's part of the table in Redis true, whatever happens to Redis."""
+"""Publishes a worker's registration and cached blocks to Redis, and writes them again if Redis loses them."""
 
 import asyncio
 import logging

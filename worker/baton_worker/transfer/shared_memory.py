@@ -1,7 +1,8 @@
-"""Workers on this host, whose blocks are copied straight out of their pools.
+"""Transfers between workers on one host, in which the puller copies blocks straight out of its peer's pool.
 
-The peer says over the authenticated channel where a block lies, and pins nothing. Instead its pool raises a page's
-epoch, in shared memory, before it gives the page away. A copy counts if the epoch is unchanged once it has ended.
+The peer says over the authenticated channel which pages hold a block. It does not pin those pages.
+Instead each page has an epoch, a counter in shared memory that goes up before the page is reused.
+The puller checks the epoch after it has copied the block, and throws the copy away if the epoch has changed.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from baton_worker import metrics
 from baton_worker.cache.tree import Block
 from baton_worker.engine.step import Pages, PeerPool
 
-# A mapping keeps a dead peer's memory from its successor, so one that is idle is soon dropped.
+# While a dead peer's pool is mapped here, its replacement cannot have that memory. So idle mappings are dropped.
 IDLE_SECONDS = 5.0
 
 
@@ -23,7 +24,7 @@ class Place(Struct, array_like=True):
 
 
 def copy_blocks(pool: PeerPool, places: Sequence[Place], blocks: Sequence[Block]) -> int:
-    """Fill `blocks` from as many of `places`. Returns how many, from the first on, stayed there while it lasted."""
+    """Fill `blocks` from the first of `places`. Returns how many were copied before the first that was evicted."""
     pairs = list(zip(places, blocks, strict=False))
     pool.copy([pair for place, block in pairs for pair in zip(place.pages, block.pages, strict=True)])
     stale = (number for number, (place, _) in enumerate(pairs) if pool.epochs[place.pages[0]] != place.epoch)
@@ -34,7 +35,7 @@ def copy_blocks(pool: PeerPool, places: Sequence[Place], blocks: Sequence[Block]
 
 
 class LocalPeers:
-    """The pools of the peers that were lately pulled from, by boot id. None stands for one that is out of reach."""
+    """The mapped pools of recently used peers, by boot id. The value is None if a peer's pool cannot be mapped."""
 
     def __init__(self) -> None:
         self.pools: dict[bytes, PeerPool | None] = {}
