@@ -1,3 +1,4 @@
 """The `baton` command and the one-host supervisor."""
 
-ERROR_PREFIX = "baton: error: "  # starts a refusal's one line, which is how the supervisor knows a child's
+# A command that fails prints one line with this prefix. The supervisor looks for it in a child's output.
+ERROR_PREFIX = "baton: error: "

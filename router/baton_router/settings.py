@@ -2,52 +2,87 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, field
+from msgspec import field
 
-from baton_shared.settings import MemberSettings
+from baton_shared.settings import Group, MemberSettings, setting
 
-# Each process of a router that has several is given these.
+# With --processes, each of the router's processes gets these two variables.
 LISTENER_VARIABLE = "BATON_LISTENER"  # the descriptor of the socket that they share
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # the folder where prometheus_client keeps the values of each
 
 
 class RouterSettings(MemberSettings, kw_only=True, frozen=True):
-    port: Annotated[int, Meta(ge=0, le=65535, description="The port of the public APIs.")] = 8000
+    port: Annotated[int, setting(Group.NETWORK, "The port on which clients reach the APIs.", ge=0, le=65535)] = 8000
     processes: Annotated[
-        int, Meta(ge=1, le=64, description="How many processes serve that port. Each can fill one core.")
+        int, setting(Group.NETWORK, "How many router processes share the port. Each can use one CPU core.", ge=1, le=64)
     ] = 1
     served_model_name: Annotated[
-        tuple[str, ...], Meta(description="A name that clients may send instead of MODEL; * accepts any.")
+        tuple[str, ...],
+        setting(Group.MODEL, "Another name by which clients may ask for the model. With * any name is accepted."),
     ] = ()
     disaggregate: Annotated[
         Literal["always", "auto"],
-        Meta(description="With auto, a generation worker that has little left to compute does both phases."),
+        setting(
+            Group.FLEET,
+            "When to run context (prefill) and generation (decode) on separate workers. With auto, a generation "
+            "worker runs both if little of the prompt is left to compute.",
+        ),
     ] = "always"
-    api_key: Annotated[tuple[str, ...], Meta(description="A key that clients must send. Each is a tenant.")] = ()
+    api_key: Annotated[
+        tuple[str, ...],
+        setting(
+            Group.SECURITY,
+            "A key that clients must send. Each key is a separate tenant, and tenants share no cached prompts.",
+        ),
+    ] = ()
     api_keys_file: Annotated[
-        str | None, Meta(description="A file with a tenant's name and a key on each line. It is reloaded live.")
+        str | None,
+        setting(Group.SECURITY, "A file with a tenant's name and a key on each line. Changes apply without a restart."),
     ] = None
-    admin_key: Annotated[str | None, Meta(description="The key for /admin/*.")] = None
-    allow_keyless: Annotated[bool, Meta(description="Listen beyond loopback without an API key.")] = False
-    max_body_bytes: Annotated[int, Meta(ge=1024, description="The largest request body.")] = 16 * 2**20
+    admin_key: Annotated[str | None, setting(Group.SECURITY, "The key that the /admin/* routes require.")] = None
+    allow_keyless: Annotated[
+        bool,
+        setting(Group.SECURITY, "Allow the router to listen on an address other than loopback without any API key."),
+    ] = False
+    max_body_bytes: Annotated[
+        int, setting(Group.APIS, "The size of the largest request body that is accepted.", ge=1024)
+    ] = 16 * 2**20
     default_chat_template_kwargs: Annotated[
-        dict[str, Any], Meta(description="Template controls for requests that do not set them, as a JSON object.")
+        dict[str, Any],
+        setting(Group.PROMPTS, "Default values for the chat_template_kwargs that a request does not set."),
     ] = field(default_factory=dict)
     allow_unused_chat_template_kwargs: Annotated[
-        bool, Meta(description="Warn about a control that the template never reads, instead of refusing it.")
+        bool,
+        setting(
+            Group.PROMPTS,
+            "If chat_template_kwargs has a key that the template never reads, warn instead of refusing the request.",
+        ),
     ] = False
     images: Annotated[
-        Literal["refuse", "placeholder"], Meta(description="Refuse an image, or put a note to the model in its place.")
+        Literal["refuse", "placeholder"],
+        setting(
+            Group.PROMPTS,
+            "What to do with an image in a request: refuse the request, or replace the image with a short note to "
+            "the model.",
+        ),
     ] = "refuse"
     keep_alive_seconds: Annotated[
-        float, Meta(gt=0, le=3600, description="A stream that was silent for one such interval gets a keep-alive.")
+        float,
+        setting(Group.APIS, "How long a stream may be silent before the router sends a keep-alive.", gt=0, le=3600),
     ] = 5.0
     response_store_seconds: Annotated[
-        int, Meta(ge=1, le=2**31, description="How long a stored response of the Responses API is kept.")
+        int, setting(Group.APIS, "How long a stored response of the Responses API is kept.", ge=1, le=2**31)
     ] = 24 * 3600
     response_store_bytes: Annotated[
-        int, Meta(ge=1024, le=2**50, description="How much each tenant's stored responses may take in Redis.")
+        int, setting(Group.APIS, "How much space each tenant's stored responses may take in Redis.", ge=1024, le=2**50)
     ] = 256 * 2**20
     rerender_share: Annotated[
-        float, Meta(ge=0, le=1, description="The share of requests that a worker renders again, as a check.")
+        float,
+        setting(
+            Group.PROMPTS,
+            "The fraction of requests whose prompt a worker renders again, to check that it gets the same tokens as "
+            "the router.",
+            ge=0,
+            le=1,
+        ),
     ] = 0.01

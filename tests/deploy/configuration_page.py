@@ -2,7 +2,7 @@
 
 import re
 
-from baton_deploy.cli.flags import flags_of
+from baton_deploy.cli.flags import by_group, flags_of
 from baton_deploy.settings import ClientSettings, RenderSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.settings import MemberSettings
@@ -23,18 +23,30 @@ _SECTIONS = {
 
 
 def with_real_tables(page):
-    """Replaces the first table under each section's heading."""
     for heading, flags in _SECTIONS.items():
-        table = re.compile(rf"(?ms)^##+ {heading}$.*?^(\|.*?)(?=\n\n|\n\Z)").search(page)
-        rows = ["| Flag | Values | Default | Meaning |", "|---|---|---|---|", *map(_row, flags)]
-        page = page[: table.start(1)] + "\n".join(rows) + page[table.end(1) :]
+        rows = ["| Flag | Values | Default | Meaning |", "|---|---|---|---|"]
+        for group, members in by_group(flags).items():
+            rows += [f"| **{group.value}** | | | |"] if len(flags) > 5 else []
+            rows += map(_row, members)
+        page = with_table(page, heading, rows)
     return page
+
+
+def with_table(page, heading, rows):
+    """Replaces the first table under this heading."""
+    table = re.compile(rf"(?ms)^##+ {heading}$.*?^(\|.*?)(?=\n\n|\n\Z)").search(page)
+    return page[: table.start(1)] + "\n".join(rows) + page[table.end(1) :]
+
+
+def as_markdown(text):
+    """Puts flags, routes and field names in backticks."""
+    return re.sub(r"--[a-z-]*[a-z]|/[a-z/]+\*|\*|\b\w+_\w+", r"`\g<0>`", text)
 
 
 def _row(flag):
     values = re.sub(r"\^.*", r"`\g<0>`", flag.expects) + ("; repeatable" if flag.repeatable else "")
     default = flag.default_text and f"`{flag.default_text}`"
-    meaning = re.sub(r"--[a-z-]*[a-z]|/[a-z/]+\*|\*", r"`\g<0>`", flag.description)
+    meaning = as_markdown(flag.description)
     return f"| `{flag.name}` | {values} | {default} | {meaning} |"
 
 

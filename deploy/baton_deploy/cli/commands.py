@@ -1,4 +1,7 @@
-"""What each `baton` command does. Each imports what it runs only once chosen, so none loads another's libraries."""
+"""What each `baton` command does.
+
+A command imports its code only when it runs, so that a router, for example, never loads a worker's libraries.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -8,13 +11,14 @@ from typing import Any
 from msgspec import Struct
 
 from baton_deploy.cli.flags import Flag, flags_of, make_settings
-from baton_deploy.settings import DrainSettings, RenderSettings, ScaleSettings, StatusSettings, UpSettings
+from baton_deploy.settings import DrainSettings, FileSettings, RenderSettings, ScaleSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_shared.signing import Keyring
 from baton_worker.settings import WorkerSettings
 
-_SHAPE_PROMPTS = {
+# The router's settings that affect a prompt. `baton render` takes these too.
+_PROMPT_FIELDS = {
     "model",
     "revision",
     "chat_template",
@@ -27,6 +31,7 @@ _SHAPE_PROMPTS = {
 class Command(Struct, frozen=True):
     run: Callable[[dict[str, Any]], None]  # takes the values that were given; its docstring is the command's help
     flags: list[Flag]
+    example: str
 
     @property
     def operands(self) -> list[str]:
@@ -34,7 +39,7 @@ class Command(Struct, frozen=True):
 
 
 def up(values: dict[str, Any]) -> None:
-    """Run a Redis, a router and workers on this host."""
+    """Serve a model on this host: start a Redis, a router and workers."""
     _require_worker_extra(make_settings(WorkerSettings, values))
     from baton_deploy.up.launch import run
 
@@ -42,7 +47,7 @@ def up(values: dict[str, Any]) -> None:
 
 
 def router(values: dict[str, Any]) -> None:
-    """Run one router of a fleet."""
+    """Run a router, which serves the APIs and sends each request to workers."""
     settings, keyring = make_settings(RouterSettings, values), Keyring.from_environment()
     if settings.processes > 1:
         from baton_deploy.processes.router_processes import run
@@ -55,7 +60,7 @@ def router(values: dict[str, Any]) -> None:
 
 
 def worker(values: dict[str, Any]) -> None:
-    """Run one worker of a fleet."""
+    """Run a worker, which loads the model and computes tokens."""
     settings = make_settings(WorkerSettings, values)
     _require_worker_extra(settings)
     keyring = Keyring.from_environment()
@@ -72,14 +77,14 @@ def render(values: dict[str, Any]) -> None:
 
 
 def status(values: dict[str, Any]) -> None:
-    """Show a fleet's workers, their load and cache fill, and the hit rate."""
+    """Show a fleet's workers, their load, how full their caches are, and the cache hit rate."""
     from baton_deploy.client import operate
 
     operate.status(make_settings(StatusSettings, values))
 
 
 def scale(values: dict[str, Any]) -> None:
-    """Start or drain workers of a running `baton up`, until a role has so many."""
+    """Change how many context or generation workers a running `baton up` has."""
     from baton_deploy.client import operate
 
     operate.scale(make_settings(ScaleSettings, values))
@@ -101,15 +106,31 @@ def _require_worker_extra(settings: WorkerSettings) -> None:
             )
 
 
+FILE_FLAGS = flags_of(FileSettings)  # every command takes these
 COMMANDS = {
     # --context and --generation stand in for --role.
-    "up": Command(up, [flag for flag in flags_of(UpSettings, RouterSettings, WorkerSettings) if flag.field != "role"]),
-    "router": Command(router, flags_of(RouterSettings)),
-    "worker": Command(worker, flags_of(WorkerSettings)),
-    "status": Command(status, flags_of(StatusSettings)),
-    "scale": Command(scale, flags_of(ScaleSettings)),
-    "drain": Command(drain, flags_of(DrainSettings)),
+    "up": Command(
+        up,
+        [flag for flag in flags_of(UpSettings, RouterSettings, WorkerSettings) if flag.field != "role"],
+        example="baton up HuggingFaceTB/SmolLM2-135M-Instruct --port 8000 --max-model-len 4096",
+    ),
+    "router": Command(
+        router,
+        flags_of(RouterSettings),
+        example="BATON_SECRET=... baton router Qwen/Qwen3-8B --redis redis://10.0.0.1:6379",
+    ),
+    "worker": Command(
+        worker,
+        flags_of(WorkerSettings),
+        example="BATON_SECRET=... baton worker Qwen/Qwen3-8B --role context "
+        "--redis redis://10.0.0.1:6379 --host 10.0.0.2",
+    ),
+    "status": Command(status, flags_of(StatusSettings), example="baton status --url http://127.0.0.1:8000 --watch"),
+    "scale": Command(scale, flags_of(ScaleSettings), example="baton scale generation 3"),
+    "drain": Command(drain, flags_of(DrainSettings), example="baton drain generation-2"),
     "render": Command(
-        render, [flag for flag in flags_of(RouterSettings) if flag.field in _SHAPE_PROMPTS] + flags_of(RenderSettings)
+        render,
+        [flag for flag in flags_of(RouterSettings) if flag.field in _PROMPT_FIELDS] + flags_of(RenderSettings),
+        example="baton render Qwen/Qwen3-8B --request request.json",
     ),
 }

@@ -3,13 +3,15 @@
 import argparse
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, inspect
 
+from baton_deploy.cli.vllm_flags import advice_for_value
 from baton_shared.errors import StartupError
+from baton_shared.settings import Group
 
 Settings = TypeVar("Settings", bound=Struct)
 
@@ -18,9 +20,10 @@ _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most", "mul
 
 class Flag(Struct, frozen=True, kw_only=True):
     field: str
+    group: Group
     description: str
     annotation: Any
-    kind: inspect.Type  # of one value: without its metadata, its `| None` or the tuple around it
+    kind: inspect.Type  # the type of one value, without metadata, `| None` or the tuple of a repeatable flag
     repeatable: bool
     default: Any  # NODEFAULT for a required setting, which is given by position
 
@@ -59,11 +62,12 @@ class Flag(Struct, frozen=True, kw_only=True):
         return "" if self.required or not (self.default or type(self.default) in (int, float)) else _text(self.default)
 
     def parse(self, given: object, source: str) -> Any:
-        """The checked value of what `source` gave. Errors never repeat it: it may be a key."""
+        """Converts and checks a value. An error names its `source` but never the value, which may be a key."""
         try:
             value = msgspec.convert(self._decode(given), self.annotation, strict=False)
         except (ValueError, RecursionError):
-            raise StartupError(f"{source} must be {self.expects}.") from None
+            advice = advice_for_value(self.name, given)
+            raise StartupError(f"{source} must be {self.expects}. {advice}".rstrip()) from None
         for item in value if self.repeatable else [value]:
             if item == "":
                 raise StartupError(f"{source} has an empty value. Give one, or leave it out.")
@@ -80,18 +84,19 @@ class Flag(Struct, frozen=True, kw_only=True):
 
 
 def flags_of(*structs: type[Struct]) -> list[Flag]:
-    """A flag for each field. Where two structs have a field of one name, the first one's counts."""
+    """A flag for each field. If two structs have a field of the same name, the first struct's is used."""
     flags: dict[str, Flag] = {}
     for struct in structs:
         for field in msgspec.structs.fields(struct):
             described = inspect.type_info(field.type)
             assert isinstance(described, inspect.Metadata) and described.extra_json_schema, "describe every setting"
-            kind = _bare(described)
+            kind = _unwrap(described)
             flag = Flag(
                 field=field.name,
+                group=Group(described.extra_json_schema.get("title", Group.GENERAL)),
                 description=described.extra_json_schema["description"],
                 annotation=field.type,
-                kind=_bare(kind.item_type) if isinstance(kind, inspect.VarTupleType) else kind,
+                kind=_unwrap(kind.item_type) if isinstance(kind, inspect.VarTupleType) else kind,
                 repeatable=isinstance(kind, inspect.VarTupleType),
                 default=field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory(),
             )
@@ -99,15 +104,27 @@ def flags_of(*structs: type[Struct]) -> list[Flag]:
     return list(flags.values())
 
 
-def add_flag(parser: argparse.ArgumentParser, flag: Flag) -> None:
+def by_group(flags: Collection[Flag]) -> dict[Group, list[Flag]]:
+    """The flags of each group that has any, with the groups in their declared order."""
+    return {group: members for group in Group if (members := [flag for flag in flags if flag.group is group])}
+
+
+def add_flags(parser: argparse.ArgumentParser, flags: Collection[Flag]) -> None:
+    for group, members in by_group(flags).items():
+        section = parser.add_argument_group(group.value)
+        for flag in members:
+            _add_flag(section.add_argument, flag)
+
+
+def _add_flag(add_argument: Callable[..., object], flag: Flag) -> None:
     notes = ["repeatable" * flag.repeatable, flag.default_text and f"default {flag.default_text}", flag.variable]
     text = f"{flag.description} [{'; '.join(filter(None, notes))}]".replace("%", "%%")
     if flag.required:
-        parser.add_argument(flag.field, metavar=flag.name, nargs="?", help=text)
+        add_argument(flag.field, metavar=flag.name, nargs="?", help=text)
     elif isinstance(flag.kind, inspect.BoolType):
-        parser.add_argument(flag.name, action=argparse.BooleanOptionalAction, help=text)
+        add_argument(flag.name, action=argparse.BooleanOptionalAction, help=text)
     else:
-        parser.add_argument(flag.name, action="append" if flag.repeatable else "store", metavar=_hint(flag), help=text)
+        add_argument(flag.name, action="append" if flag.repeatable else "store", metavar=_metavar(flag), help=text)
 
 
 def read_flags(
@@ -116,7 +133,7 @@ def read_flags(
     environment: Mapping[str, str],
     in_file: Mapping[str, tuple[Any, str]],
 ) -> dict[str, Any]:
-    """The checked values that were given, by field. A flag wins, then a variable that is not empty, then the file."""
+    """The values that were given, by field. A flag overrides a non-empty variable, which overrides the file."""
     values = {}
     for flag in flags:
         if (given := getattr(arguments, flag.field)) is not None:
@@ -131,7 +148,7 @@ def read_flags(
 
 
 def make_settings(struct: type[Settings], values: Mapping[str, Any]) -> Settings:
-    """A struct of those `values` that are its fields."""
+    """Builds `struct` from `values`, and ignores the values for which it has no field."""
     try:
         return struct(**{field: values[field] for field in struct.__struct_fields__ if field in values})
     except ValueError as error:  # from a check across fields, in `__post_init__`
@@ -139,7 +156,7 @@ def make_settings(struct: type[Settings], values: Mapping[str, Any]) -> Settings
 
 
 def as_variables(settings: Struct) -> dict[str, str]:
-    """Variables from which another process reads these very settings, whichever ones it would have inherited."""
+    """Variables that give a child process exactly these settings. An unset one is empty, so it is not inherited."""
     return {flag.variable: _text(getattr(settings, flag.field)) for flag in flags_of(type(settings))}
 
 
@@ -149,7 +166,7 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _hint(flag: Flag) -> str:
+def _metavar(flag: Flag) -> str:
     match flag.kind:
         case inspect.LiteralType(values=values):
             return "|".join(map(str, values))
@@ -160,8 +177,8 @@ def _hint(flag: Flag) -> str:
     return flag.field.rpartition("_")[2].upper()
 
 
-def _bare(kind: inspect.Type) -> inspect.Type:
+def _unwrap(kind: inspect.Type) -> inspect.Type:
     match kind:
         case inspect.Metadata(type=inner) | inspect.UnionType(types=(inner, inspect.NoneType())):
-            return _bare(inner)
+            return _unwrap(inner)
     return kind

@@ -1,4 +1,4 @@
-"""`baton render`: takes a request through the router's own steps, as far as the prompt."""
+"""`baton render`: turns a request into a prompt with the router's own code, and prints that prompt."""
 
 import sys
 from pathlib import Path
@@ -22,7 +22,7 @@ def run(settings: RenderSettings, router: RouterSettings) -> None:
         shown = report(renderer, chat_of(conversation, router))
     except RequestError as error:
         raise StartupError(error.message) from error
-    # Standard output is the prompt to the byte, so that it can be piped or compared.
+    # Standard output gets the exact prompt and nothing else, so that it can be piped or compared.
     sys.stdout.buffer.write(shown.prompt.encode())
     sys.stdout.flush()
     print(f"\n{shown.summary()}", file=sys.stderr)

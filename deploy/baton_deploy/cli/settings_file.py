@@ -8,11 +8,12 @@ from typing import Any
 
 import msgspec
 
+from baton_deploy.cli.vllm_flags import find_vllm_flag
 from baton_shared.errors import StartupError
 
 
 def read_settings_file(path: str, fields: Collection[str]) -> dict[str, tuple[Any, str]]:
-    """By field, each value and where it stands. Errors never repeat a value: it may be a key."""
+    """Maps each field to its value and to its name in errors. No error repeats a value, which may be a key."""
     try:
         table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -20,7 +21,8 @@ def read_settings_file(path: str, fields: Collection[str]) -> dict[str, tuple[An
     except UnicodeError as error:
         raise StartupError(f"--config {path} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise StartupError(f"--config {path} is not valid TOML: {error}.") from error
+        advice = " Baton does not read vLLM's YAML: write `key = value`." if path.endswith((".yaml", ".yml")) else ""
+        raise StartupError(f"--config {path} is not valid TOML: {error}.{advice}") from error
     given: dict[str, tuple[Any, str]] = {}
     for key, value in table.items():
         field = key.replace("-", "_")
@@ -33,6 +35,8 @@ def read_settings_file(path: str, fields: Collection[str]) -> dict[str, tuple[An
 
 
 def _advise(field: str, value: Any, fields: Collection[str]) -> str:
+    if vllm_flag := find_vllm_flag(f"--{field}"):
+        return f"It is a vLLM setting. {vllm_flag.advice}"
     if close := difflib.get_close_matches(field.lower().removeprefix("baton_"), fields, n=1, cutoff=0.7):
         return f"The nearest is {close[0].replace('_', '-')}."
     if isinstance(value, dict):

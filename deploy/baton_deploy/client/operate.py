@@ -35,14 +35,14 @@ def drain(settings: DrainSettings) -> None:
 
 def status(settings: StatusSettings) -> None:
     router = _client(settings)
-    for turn in itertools.count():
+    for refresh in itertools.count():
         try:
             report = _report(router)
             text = json.dumps(report) if settings.json else _table(report)
         except RouterError as error:
-            if turn == 0:
+            if refresh == 0:
                 raise
-            # A watch outlasts a router's restart.
+            # With --watch, keep going: the router may only be restarting.
             text = json.dumps({"error": str(error)}) if settings.json else str(error)
         redraws = settings.watch and not settings.json and sys.stdout.isatty()
         print(_CLEAR_SCREEN * redraws + text, flush=True)

@@ -1,4 +1,4 @@
-"""A router, seen from outside."""
+"""An HTTP client for a router's routes."""
 
 import http.client
 import ssl
@@ -20,7 +20,7 @@ class _Error(Struct):
     message: str
 
 
-class _Refusal(Struct):
+class _ErrorBody(Struct):
     error: _Error
 
 
@@ -49,19 +49,19 @@ class RouterClient:
         return {worker["name"] for worker in self.workers() if worker["state"] == state}
 
     def ask(self, path: str, body: Any = None, timeout: float | None = _TIMEOUT_SECONDS) -> bytes:
-        """GET, or with a body POST. Raises `RouterError` for any answer but 200."""
+        """Sends a GET, or a POST if there is a body. Raises `RouterError` unless the status is 200."""
         try:
-            status, answer = self._exchange(path, body and msgspec.json.encode(body), timeout)
+            status, answer = self._send(path, body and msgspec.json.encode(body), timeout)
         except (OSError, http.client.HTTPException) as error:
             reason = getattr(error, "strerror", None) or type(error).__name__
             raise RouterError(f"No router answers at {self.url}: {reason}. Give its address as --url.") from error
         except ValueError as error:
             raise RouterError("--url or --admin-key has a character that HTTP does not allow there.") from error
         if status != HTTPStatus.OK:
-            raise RouterError(self._decode(answer, _Refusal).error.message, status)
+            raise RouterError(self._decode(answer, _ErrorBody).error.message, status)
         return answer
 
-    def _exchange(self, path: str, body: bytes | None, timeout: float | None) -> tuple[int, bytes]:
+    def _send(self, path: str, body: bytes | None, timeout: float | None) -> tuple[int, bytes]:
         url = urlsplit(self.url + path)
         if url.scheme == "https":
             connection: http.client.HTTPConnection

@@ -1,4 +1,4 @@
-"""Where the router of a one-host fleet is, and how to call it."""
+"""The port, client and example request for a router that this process starts."""
 
 import json
 import shlex
@@ -15,7 +15,7 @@ _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def claim_port(settings: RouterSettings) -> int:
-    """The router's port, once it is seen to be free: otherwise a stranger's server would be asked, with a key."""
+    """Checks that the router's port is free, and returns it. Otherwise a key might be sent to some other server."""
     with listen(settings) as listener:
         return int(listener.getsockname()[1])
 
@@ -34,14 +34,15 @@ def listen(settings: RouterSettings) -> socket.socket:
 def client_of(settings: RouterSettings, key: str | None) -> RouterClient:
     host = _LOOPBACK_OF_WILDCARD.get(settings.host, settings.host)
     address = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
-    # A certificate names the public host, not this address. The peer is our own child, on this machine.
+    # The certificate is not checked, because it names the public host and not this address.
+    # That is safe, since the server is our own child on this machine.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     return RouterClient(f"{'https' if settings.tls_cert else 'http'}://{address}", key, tls)
 
 
 def curl_line(settings: RouterSettings) -> str:
-    """A request that this fleet answers: a chat, unless its model has no template for one."""
+    """An example request for this fleet: a chat, or a plain completion if the model has no chat template."""
     names = [name for name in settings.served_model_name if name != "*"]
     model, key = next(iter(names), settings.model), next(iter(settings.api_key), None)
     router, route = client_of(settings, key), "chat/completions"

@@ -1,4 +1,4 @@
-"""`baton router --processes N`: so many routers, which take connections from one socket and add up their metrics."""
+"""`baton router --processes N`: runs N routers that accept connections on one socket and report combined metrics."""
 
 import asyncio
 import signal
@@ -24,10 +24,10 @@ _POLL_SECONDS = 0.05
 
 async def run(settings: RouterSettings) -> None:
     """Return at once on SIGINT. On SIGTERM, drain first, unless SIGINT follows."""
-    # A process that is restarted must get the same files, whatever the hub has by then.
+    # A process that is restarted must load the same files, so the revision is pinned to a commit.
     settings = replace(settings, revision=Checkpoint.open(settings.model, settings.revision).commit)
     stop_requests = stop_signals()
-    # The socket outlives each process, so connections that a dead one had not yet taken go to the others.
+    # This process owns the socket, so if a router dies, the others accept the connections that were waiting.
     with listen(settings) as listener:
         settings = replace(settings, port=listener.getsockname()[1])
         scratch = Path(tempfile.mkdtemp(prefix="baton-"))
@@ -58,7 +58,7 @@ def _programs(settings: RouterSettings, listener: socket.socket, scratch: Path) 
 
 
 async def _await_start(router: RouterClient, children: list[Child]) -> None:
-    """All have the same settings, so once one answers, an exit is a crash, which a restart can mend."""
+    """Waits until one process answers. That proves the settings of all, so any later exit is a crash to restart."""
     while True:
         with suppress(RouterError):
             await asyncio.to_thread(router.ask, "/health")

@@ -20,8 +20,9 @@ _STOP_SECONDS = 3
 _MAX_BACKOFF_SECONDS = 30
 _MAX_LINE_BYTES = 2**30
 
-# The children join this shell's process group. Its input is a pipe from the supervisor, which the kernel closes however
-# the supervisor ends, even by SIGKILL. It then removes the scratch folder and kills the group, itself included.
+# This shell script cleans up after the supervisor. All children join its process group.
+# It waits on a pipe from the supervisor, which the kernel closes when the supervisor ends, even by SIGKILL.
+# It then removes the scratch folder and kills the whole group, itself included.
 _REAPER = """trap '' HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0"""
 
 
@@ -31,14 +32,14 @@ class Program(Struct, frozen=True, kw_only=True):
     variables: dict[str, str] = {}  # added to this process's own
     files: list[int] = []  # descriptors that it inherits
     quiet: bool = False  # show its output only to explain a failed start
-    may_leave: bool = False  # a clean exit is a drain, not a crash
+    may_drain: bool = False  # exit status 0 means that it was drained, so it is not restarted
 
 
 class Child:
-    """A program that is kept running, from its creation until `ending` gives the reason for its last exit."""
+    """Runs a program, and restarts it after a crash. The task `ending` returns the reason for its final exit."""
 
     def __init__(self, program: Program, process_group: int) -> None:
-        self.has_served = False  # until then, an exit is a failed start, which another try would not mend
+        self.has_served = False  # an exit before this is set is a failed start, and is not retried
         self._program = program
         self._process_group = process_group
         self._process: asyncio.subprocess.Process | None = None
@@ -51,8 +52,8 @@ class Child:
         return self.ending.done()
 
     @property
-    def _is_cut_short(self) -> bool:
-        """Then its last words are noise: an interrupted import prints a traceback."""
+    def _is_interrupted(self) -> bool:
+        """Whether it was stopped without a drain. Its output is then hidden, since it may be a stray traceback."""
         return self._stop_signal is not signal.SIGTERM
 
     def stop(self, how: signal.Signals) -> None:
@@ -68,8 +69,8 @@ class Child:
             started = time.monotonic()
             status, last_line = await self._run()
             reason = _explain(self._program, status, last_line)
-            if self.has_served and status == 0 and self._program.may_leave:
-                if not self._is_cut_short:
+            if self.has_served and status == 0 and self._program.may_drain:
+                if not self._is_interrupted:
                     logger.info("%s has left the fleet.", self._program.name)
                 return reason
             if self._is_stopped.is_set() or not self.has_served:
@@ -83,7 +84,7 @@ class Child:
             backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
 
     async def _run(self) -> tuple[int, str]:
-        """Run to its end, showing its output. Returns its exit status, and its refusal or else its last line."""
+        """Runs the program once and shows its output. Returns its exit status, and its error line or last line."""
         program = self._program
         try:
             process = self._process = await asyncio.create_subprocess_exec(
@@ -98,22 +99,22 @@ class Child:
             )
         except OSError as error:
             return 1, f"{ERROR_PREFIX}{program.name} cannot be started: {error.strerror}."
-        if self._is_stopped.is_set():  # while it was being created
+        if self._is_stopped.is_set():  # `stop` was called while the process was being created
             self.stop(self._stop_signal)
         assert process.stdout
-        refusal = last_line = ""
+        error_line = last_line = ""
         async for raw in process.stdout:
             last_line = raw.decode(errors="replace").rstrip()
             if last_line.startswith(ERROR_PREFIX):
-                refusal = last_line  # held back, because every worker may be about to say the same
-            elif not (program.quiet or self._is_cut_short):
+                error_line = last_line  # held back, because every worker may print the same error
+            elif not (program.quiet or self._is_interrupted):
                 with contextlib.suppress(OSError):  # a log that nobody reads must not stop the fleet
                     print(f"[{program.name}] {last_line}", file=sys.stderr)
-        return await process.wait(), refusal or last_line
+        return await process.wait(), error_line or last_line
 
 
 async def stop(children: Collection[Child], how: signal.Signals, timeout: float | None = None) -> None:
-    """Signal these children, which are not restarted, and wait for them."""
+    """Signals these children and waits for them to exit. They are not restarted."""
     for child in children:
         child.stop(how)
     if children:
@@ -130,7 +131,7 @@ def stop_signals() -> asyncio.Queue[signal.Signals]:
 
 class Supervisor:
     def __init__(self, process_group: int) -> None:
-        self.children: dict[str, Child] = {}  # the newest of each name
+        self.children: dict[str, Child] = {}  # by name; a new child replaces an ended one of the same name
         self._process_group = process_group
 
     def start(self, programs: list[Program]) -> list[Child]:

@@ -36,18 +36,19 @@ _REMINDER_SECONDS = 15
 
 def run(values: Mapping[str, Any]) -> None:
     launched = time.monotonic()
-    # A download's threads would hold up a KeyboardInterrupt, and there is nothing to clean up yet.
+    # Let Ctrl-C end the process at once. There is nothing to clean up yet, and a KeyboardInterrupt would have to wait
+    # for the download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     port = claim_port(make_settings(RouterSettings, values))
     settings = make_settings(WorkerSettings, values)
     checkpoint = _download(settings)
-    settled = {**values, "port": port, "revision": checkpoint.commit}
-    asyncio.run(_run_fleet(settled, _gpus(settings, checkpoint), launched))
+    resolved = {**values, "port": port, "revision": checkpoint.commit}
+    asyncio.run(_run_fleet(resolved, _gpus(settings, checkpoint), launched))
 
 
 def _download(settings: WorkerSettings) -> Checkpoint:
-    """Fetch what the members will read, here, so that it is fetched once and its progress is seen."""
-    with disable_progress_bars():  # of a few small files
+    """Downloads the model before any child starts, so that it is downloaded once and the user sees the progress."""
+    with disable_progress_bars():  # these are only a few small files
         checkpoint = Checkpoint.open(settings.model, settings.revision)
     if (
         checkpoint.hub_name
@@ -56,7 +57,7 @@ def _download(settings: WorkerSettings) -> Checkpoint:
     ):
         from baton_worker.runner.loading.config import servable_config
 
-        servable_config(checkpoint)  # refuses what it can before the download
+        servable_config(checkpoint)  # refuses an unsupported model before the long download
         logger.info("Downloading the weights of %s.", settings.model)
         checkpoint.download_weights()
     return checkpoint
@@ -91,7 +92,7 @@ async def _run_fleet(values: dict[str, Any], gpus: Gpus | None, launched: float)
         socket = str(scratch / "up.sock")
         # Children get every setting as a variable, and the file must not fill in those that are left unset.
         os.environ.update({SOCKET_VARIABLE: socket, "BATON_CONFIG": ""})
-        with closing(await asyncio.start_unix_server(fleet.hear, socket)):
+        with closing(await asyncio.start_unix_server(fleet.accept_scale_request, socket)):
             await _serve(fleet, others, plan.router, stop_requests, launched)
 
 

@@ -11,7 +11,7 @@ import msgspec
 from baton_deploy.client.router_client import RouterError
 from baton_deploy.processes.own_router import client_of
 from baton_deploy.processes.supervisor import Child, Program, Supervisor, stop
-from baton_deploy.up.growth import next_worker
+from baton_deploy.up.new_worker import next_worker
 from baton_deploy.up.plan import FleetPlan
 from baton_router.admin.scaling import Scale, Scaled
 from baton_shared.errors import StartupError
@@ -28,12 +28,12 @@ class LocalFleet:
         self._supervisor = supervisor
         self._plan = plan
         self._secret = secret
-        self._settings = dict(plan.workers)  # by name, of each worker that was ever started
+        self._settings = dict(plan.workers)  # of every worker that was ever started, by name
         self._changing = asyncio.Lock()
-        self._answers: set[asyncio.Task[None]] = set()
+        self._scale_tasks: set[asyncio.Task[None]] = set()
 
     async def launch(self, others: list[Program]) -> None:
-        """Start the layout's members and `others`. Returns when all serve, and raises if one exits first."""
+        """Starts the router, the workers and `others`. Returns when all are ready, and raises if one exits first."""
         programs = others + self._plan.programs(self._secret)
         async with self._changing:
             await self._until_ready(self._supervisor.start(programs), self._plan.workers)
@@ -43,13 +43,13 @@ class LocalFleet:
         await stop([self._supervisor.children["router"]], signal.SIGTERM)
         await self._remove_workers(self._live())
 
-    def hear(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Take a connection from the router. A change goes on to its end even if the caller hangs up."""
-        answer = asyncio.create_task(self._answer(reader, writer))
-        self._answers.add(answer)
-        answer.add_done_callback(self._answers.discard)
+    def accept_scale_request(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Handles a connection from the router. The scaling runs to its end even if the caller disconnects."""
+        task = asyncio.create_task(self._handle_scale_request(reader, writer))
+        self._scale_tasks.add(task)
+        task.add_done_callback(self._scale_tasks.discard)
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_scale_request(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(msgspec.DecodeError):
             change = msgspec.json.decode(await reader.readline(), type=Scale)
             try:
@@ -76,7 +76,7 @@ class LocalFleet:
         return kept
 
     async def _add_workers(self, change: Scale, count: int) -> list[str]:
-        """All of them, or none."""
+        """Starts `count` workers. If one of them fails to start, all of them are stopped again."""
         new: dict[str, WorkerSettings] = {}
         for _ in range(count):
             name, settings = next_worker(self._plan, change.role, self._live() | new)

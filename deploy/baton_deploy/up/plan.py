@@ -13,27 +13,29 @@ from baton_deploy.cli.flags import as_variables, make_settings
 from baton_deploy.processes.supervisor import Program
 from baton_deploy.settings import UpSettings
 from baton_router.settings import RouterSettings
+from baton_shared.arithmetic import ceil_div
 from baton_worker.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
 # -P keeps the current folder, and whatever modules lie in it, off the import path.
 BATON = [sys.executable, "-P", "-m", "baton_deploy"]
-_MOST_FOR_WEIGHTS = 0.75  # of a worker's part of a GPU. Any more leaves steps and the cache next to nothing
+# The weights may fill this much of a worker's share of a GPU. The rest is needed for activations and the KV cache.
+_MAX_WEIGHT_SHARE = 0.75
 
 
 class Gpus(Struct, frozen=True):
-    total_bytes: list[int]  # of each of the host's
-    weight_bytes: int  # of the model
+    total_bytes: list[int]  # the memory of each GPU of the host
+    weight_bytes: int  # the size of the model's weights
 
 
 class FleetPlan(Struct, frozen=True):
     router: RouterSettings
     workers: dict[str, WorkerSettings]  # by name
-    spare_devices: list[str] = []  # each as the `device` of a further worker
+    spare_devices: list[str] = []  # devices without a worker, which `baton scale` can use
 
     def programs(self, secret: str) -> list[Program]:
-        """The router, then the workers. Settings travel as variables; a worker's name is repeated for `ps`."""
+        """The router, then the workers. Settings are passed as variables; the flags only label workers in `ps`."""
         shared = {"BATON_SECRET": secret, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         router = Program(name="router", command=[*BATON, "router"], variables=shared | as_variables(self.router))
         return [router] + [
@@ -41,7 +43,7 @@ class FleetPlan(Struct, frozen=True):
                 name=name,
                 command=[*BATON, "worker", "--role", settings.role, "--name", name],
                 variables=shared | as_variables(settings),
-                may_leave=True,
+                may_drain=True,
             )
             for name, settings in self.workers.items()
         ]
@@ -51,11 +53,12 @@ def plan_fleet(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = No
     """`values` are the settings that were given, for the router and the workers alike."""
     router = dict(values)
     if "api_key" in values or "api_keys_file" in values:
-        # The supervisor watches /admin/fleet, which any key closes to all but the admin key.
+        # The supervisor polls /admin/fleet. Once there are API keys, that route requires an admin key.
         router.setdefault("admin_key", secrets.token_urlsafe())
     worker = {**values, "port": 0}
     if "advertise" not in values:
-        # No other host dials these workers, so their relay stays on loopback, which a public certificate does not name.
+        # No other host connects to these workers, so they listen on loopback.
+        # They use no TLS there, because a public certificate would not name that address.
         worker = {field: value for field, value in worker.items() if field not in ("host", "tls_cert", "tls_key")}
     prefix = up.name or (up.redis and secrets.token_hex(3))
     common = make_settings(WorkerSettings, values)
@@ -72,7 +75,7 @@ def plan_fleet(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = No
 
 
 def _devices(settings: WorkerSettings, gpus: Gpus | None) -> list[str]:
-    """Where a worker can go. With tensor parallelism, that is the first of a run of GPUs."""
+    """The devices that workers can be given. With tensor parallelism, each is the first GPU of a group."""
     if gpus is None or settings.device not in ("auto", "cuda"):
         return [settings.device]
     size = settings.tensor_parallel
@@ -80,10 +83,13 @@ def _devices(settings: WorkerSettings, gpus: Gpus | None) -> list[str]:
 
 
 def _num_context(up: UpSettings, values: Mapping[str, Any], settings: WorkerSettings, gpus: Gpus | None) -> int:
-    """A number that was asked for stands, and its workers refuse if they do not fit."""
+    """How many context workers to run: none if the GPUs have no room for the default one's copy of the model.
+
+    An explicit --context is always obeyed. If those workers do not fit, they fail at start-up and say so.
+    """
     if gpus and gpus.total_bytes and "context" not in values:
-        num_sharers = -(-(up.context + up.generation) // len(_devices(settings, gpus)))
-        room = _MOST_FOR_WEIGHTS * min(gpus.total_bytes) * settings.tensor_parallel
+        num_sharers = ceil_div(up.context + up.generation, len(_devices(settings, gpus)))
+        room = _MAX_WEIGHT_SHARE * min(gpus.total_bytes) * settings.tensor_parallel
         if num_sharers > 1 and num_sharers * gpus.weight_bytes > room:
             logger.warning("The GPUs have no room for a context worker's copy of the model, so it is served unsplit.")
             return 0

@@ -13,4 +13,4 @@ def test_the_tables_are_those_of_the_real_flags():
 
 def test_the_page_names_every_flag_and_no_other():
     named = set(re.findall(r"(?<![\w-])--(?:no-)?([a-z][a-z-]*)", PAGE.read_text()))
-    assert {f"--{name}" for name in named} == FLAGS | {"--help", "--config"}
+    assert {f"--{name}" for name in named} == FLAGS | {"--help", "--version", "--config"}

@@ -1,4 +1,5 @@
 import argparse
+import tomllib
 from typing import Annotated
 
 import pytest
@@ -7,11 +8,12 @@ from hypothesis import strategies as st
 from msgspec import Meta, Struct
 
 from baton_deploy.cli.commands import COMMANDS
-from baton_deploy.cli.flags import add_flag, as_variables, flags_of, make_settings, read_flags
+from baton_deploy.cli.flags import add_flags, as_variables, flags_of, make_settings, read_flags
 from baton_deploy.cli.main import parse
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings
+from tests.deploy.environments import ROOT
 from tests.deploy.launches import refusal
 from tests.fleet import SECRET
 
@@ -83,7 +85,7 @@ def test_a_new_field_needs_no_other_edit():
         weight: Annotated[tuple[float, ...], Meta(description="100% new.")] = ()
 
     parser, flags = argparse.ArgumentParser(), flags_of(Settings)
-    add_flag(parser, *flags)
+    add_flags(parser, flags)
     assert "100% new." in parser.format_help()
     assert read_flags(flags, parser.parse_args([]), {"BATON_WEIGHT": "1,2.5"}, {}) == {"weight": (1.0, 2.5)}
     with pytest.raises(StartupError, match="--weight must be a number"):
@@ -113,6 +115,20 @@ def test_help_names_every_variable(command, capsys):
         values_of(f"{command} --help")
     text = capsys.readouterr().out
     assert all(flag.variable in text for flag in COMMANDS[command].flags)
+    assert all(f"\n{flag.group.value}:\n" in text for flag in COMMANDS[command].flags)
+    assert COMMANDS[command].example in text
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_example_is_a_valid_command_line(name):
+    assert parse(COMMANDS[name].example.partition("baton ")[2].split(), {})[0] is COMMANDS[name]
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        values_of("--version")
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert capsys.readouterr().out == f"baton {version}\n"
 
 
 @pytest.mark.parametrize("command", ["router", "worker"])

@@ -3,12 +3,12 @@ from baton_deploy.settings import UpSettings
 from baton_deploy.up.plan import Gpus, plan_fleet
 
 
-def layout_of(gpus=None, **values):
+def plan_of(gpus=None, **values):
     return plan_fleet(make_settings(UpSettings, values), {"model": "m", **values}, gpus)
 
 
 def places(num_gpus, weight_bytes=16, **values):
-    plan = layout_of(Gpus([80] * num_gpus, weight_bytes), **values)
+    plan = plan_of(Gpus([80] * num_gpus, weight_bytes), **values)
     return [(each.role, each.device, each.device_sharers) for each in plan.workers.values()], plan.spare_devices
 
 
@@ -27,35 +27,35 @@ def test_a_model_that_does_not_fit_twice_is_served_unsplit_unless_the_split_was_
 
 
 def test_workers_divide_the_device_between_them():
-    workers = layout_of(context=2, generation=1, dtype="float32").workers
+    workers = plan_of(context=2, generation=1, dtype="float32").workers
     assert {name: (each.role, each.device_sharers, each.dtype) for name, each in workers.items()} == {
         "context-1": ("context", 3, "float32"),
         "context-2": ("context", 3, "float32"),
         "generation-1": ("generation", 3, "float32"),
     }
-    assert layout_of(context=0).workers["generation-1"].device_sharers == 1
-    assert layout_of(device_sharers=5).workers["generation-1"].device_sharers == 5
+    assert plan_of(context=0).workers["generation-1"].device_sharers == 1
+    assert plan_of(device_sharers=5).workers["generation-1"].device_sharers == 5
 
 
 def test_the_public_address_is_the_routers_alone():
-    plan = layout_of(host="0.0.0.0", port=9000, tls_cert="public.pem")
+    plan = plan_of(host="0.0.0.0", port=9000, tls_cert="public.pem")
     assert (plan.router.host, plan.router.port, plan.router.tls_cert) == ("0.0.0.0", 9000, "public.pem")
     assert {(each.host, each.port, each.tls_cert) for each in plan.workers.values()} == {("127.0.0.1", 0, None)}
 
 
 def test_advertised_workers_listen_on_the_host():
-    workers = layout_of(host="0.0.0.0", advertise="box").workers.values()
+    workers = plan_of(host="0.0.0.0", advertise="box").workers.values()
     assert {(each.host, each.advertise) for each in workers} == {("0.0.0.0", "box")}
 
 
 def test_fleets_on_one_redis_name_their_workers_apart():
-    first, second = (layout_of(redis="redis://shared").workers for _ in range(2))
+    first, second = (plan_of(redis="redis://shared").workers for _ in range(2))
     assert first.keys().isdisjoint(second)
-    assert list(layout_of(name="left", context=0).workers) == ["left-generation-1"]
+    assert list(plan_of(name="left", context=0).workers) == ["left-generation-1"]
 
 
 def test_an_admin_key_is_made_only_for_a_router_with_keys():
-    assert layout_of().router.admin_key is None
-    assert len(layout_of(api_key=("k",)).router.admin_key) >= 32
-    assert layout_of(api_keys_file="keys").router.admin_key
-    assert layout_of(api_key=("k",), admin_key="mine").router.admin_key == "mine"
+    assert plan_of().router.admin_key is None
+    assert len(plan_of(api_key=("k",)).router.admin_key) >= 32
+    assert plan_of(api_keys_file="keys").router.admin_key
+    assert plan_of(api_key=("k",), admin_key="mine").router.admin_key == "mine"

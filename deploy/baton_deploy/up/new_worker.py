@@ -15,28 +15,32 @@ from baton_worker.settings import HOST_CACHE_SHARE, WorkerSettings
 
 
 def next_worker(plan: FleetPlan, role: Role, live: Mapping[str, WorkerSettings]) -> tuple[str, WorkerSettings]:
-    """One like those that the fleet began with, on the device of which the `live` workers have taken least."""
+    """The name and settings of a new worker. It copies one of the first workers, on the least used device."""
 
     def neighbours(worker: WorkerSettings) -> list[WorkerSettings]:
         return [other for other in live.values() if other.device == worker.device]
 
-    def taken_with(worker: WorkerSettings) -> Fraction:
+    def shares_used_with(worker: WorkerSettings) -> Fraction:
         return sum((Fraction(1, each.device_sharers) for each in (worker, *neighbours(worker))), Fraction())
 
     first = list(plan.workers.values())
-    like = min(first + [replace(first[0], device=device) for device in plan.spare_devices], key=taken_with)
-    if taken_with(like) > _most_shares(like):
+    original = min(first + [replace(first[0], device=device) for device in plan.spare_devices], key=shares_used_with)
+    if shares_used_with(original) > _max_shares(original):
         raise StartupError(
             "There is no memory for another worker: the running ones have divided it between them. To leave room, "
-            f"start the fleet with --device-sharers {len(neighbours(like)) + 1} or more, or with --kv-cache-tokens."
+            f"start the fleet with --device-sharers {len(neighbours(original)) + 1} or more, or with --kv-cache-tokens."
         )
-    prefix = str(like.name).rpartition(like.role)[0]
+    prefix = str(original.name).rpartition(original.role)[0]
     name = next(name for number in count(1) if (name := f"{prefix}{role}-{number}") not in live)
-    return name, replace(like, role=role, name=name)
+    return name, replace(original, role=role, name=name)
 
 
-def _most_shares(worker: WorkerSettings) -> float:
-    """How many times over a device's workers may take what was divided among them. A host's default leaves room."""
+def _max_shares(worker: WorkerSettings) -> float:
+    """The limit on the sum of the memory shares of a device's workers, each of which is 1 / `device_sharers`.
+
+    It is usually 1. On a CPU the default caches take only a part of the memory, so the sum may be higher.
+    Workers that are simulated or have a fixed cache size take no share, so they have no limit.
+    """
     if worker.simulate or worker.kv_cache_tokens:
         return math.inf
     return 1 if worker.memory_fraction or is_gpu(worker.device) else 1 / HOST_CACHE_SHARE

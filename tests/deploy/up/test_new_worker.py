@@ -1,14 +1,14 @@
 import pytest
 from msgspec.structs import replace
 
-from baton_deploy.up.growth import next_worker
+from baton_deploy.up.new_worker import next_worker
 from baton_deploy.up.plan import FleetPlan
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
 from baton_worker.settings import WorkerSettings
 
 
-def layout_of(*devices, prefix="", **settings):
+def plan_of(*devices, prefix="", **settings):
     names = [f"{prefix}generation-{number}" for number in range(1, len(devices) + 1)]
     workers = [
         WorkerSettings(model="m", name=name, device=device, **settings)
@@ -17,7 +17,7 @@ def layout_of(*devices, prefix="", **settings):
     return FleetPlan(RouterSettings(model="m"), dict(zip(names, workers, strict=True)))
 
 
-def grown(plan, count, role="generation"):
+def after_adding(plan, count, role="generation"):
     live = dict(plan.workers)
     for _ in range(count):
         live.update([next_worker(plan, role, live)])
@@ -25,41 +25,41 @@ def grown(plan, count, role="generation"):
 
 
 def test_a_new_worker_is_like_the_first_and_has_the_lowest_free_number():
-    plan = layout_of("cpu", "cpu", prefix="generation-a-", dtype="float32", device_sharers=2)
+    plan = plan_of("cpu", "cpu", prefix="generation-a-", dtype="float32", device_sharers=2)
     first, second = plan.workers.values()
     assert next_worker(plan, "generation", {second.name: second}) == (first.name, first)
-    assert grown(plan, 2, "context")["generation-a-context-2"] == replace(
+    assert after_adding(plan, 2, "context")["generation-a-context-2"] == replace(
         first, role="context", name="generation-a-context-2"
     )
 
 
 @pytest.mark.parametrize(("device", "settings"), [("cuda", {}), ("cpu", {"memory_fraction": 0.8})])
 def test_memory_is_never_promised_twice(device, settings):
-    plan = layout_of(device, device, device_sharers=3, **settings)
-    assert len(grown(plan, 1)) == 3
+    plan = plan_of(device, device, device_sharers=3, **settings)
+    assert len(after_adding(plan, 1)) == 3
     with pytest.raises(StartupError, match=r"no memory for another worker.*--device-sharers 4"):
-        grown(plan, 2)
+        after_adding(plan, 2)
 
 
 def test_a_host_takes_more_workers_until_their_default_caches_would_fill_it():
-    plan = layout_of("cpu", "cpu", device_sharers=2)
-    assert len(grown(plan, 3)) == 5
+    plan = plan_of("cpu", "cpu", device_sharers=2)
+    assert len(after_adding(plan, 3)) == 5
     with pytest.raises(StartupError, match="no memory for another worker"):
-        grown(plan, 4)
+        after_adding(plan, 4)
 
 
 @pytest.mark.parametrize("settings", [{"kv_cache_tokens": 4096}, {"simulate": True}])
 def test_workers_that_take_no_share_are_not_counted(settings):
-    assert len(grown(layout_of("cuda", **settings), 5)) == 6
+    assert len(after_adding(plan_of("cuda", **settings), 5)) == 6
 
 
 def test_new_workers_go_to_the_gpu_with_the_most_room():
-    live = grown(layout_of("cuda:0", "cuda:0", "cuda:1", device_sharers=3), 3)
+    live = after_adding(plan_of("cuda:0", "cuda:0", "cuda:1", device_sharers=3), 3)
     assert [each.device for each in live.values()][3:] == ["cuda:1", "cuda:0", "cuda:1"]
 
 
 def test_an_idle_gpu_is_used_before_any_refusal():
-    plan = replace(layout_of("cuda:0"), spare_devices=["cuda:1"])
-    assert grown(plan, 1)["generation-2"].device == "cuda:1"
+    plan = replace(plan_of("cuda:0"), spare_devices=["cuda:1"])
+    assert after_adding(plan, 1)["generation-2"].device == "cuda:1"
     with pytest.raises(StartupError, match="no memory for another worker"):
-        grown(plan, 2)
+        after_adding(plan, 2)
