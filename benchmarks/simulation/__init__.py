@@ -1,1 +1,1 @@
-"""Replays a trace through the real placement, scheduler and cache, in virtual time."""
+"""Replays a trace through the real router and workers in virtual time, without a model, sockets or Redis."""

@@ -1,6 +1,7 @@
 """The command line of the replay."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 from typing import get_args
@@ -8,7 +9,8 @@ from typing import get_args
 import msgspec
 
 from benchmarks.harness.client import BenchmarkError
-from benchmarks.simulation.fleet import Policy, VirtualFleet
+from benchmarks.simulation.fleet import VirtualFleet
+from benchmarks.simulation.policies import Policy
 from benchmarks.simulation.trace import read_trace
 
 
@@ -32,7 +34,11 @@ def main() -> None:
     fleet = VirtualFleet(
         {"context": options.context, "generation": options.generation}, options.kv_cache_tokens, options.placement
     )
-    report = fleet.replay(arrivals)
+    gc.set_threshold(100_000)  # The caches hold many objects and little garbage, so frequent collections are wasted.
+    try:
+        report = fleet.replay(arrivals)
+    except BenchmarkError as error:
+        sys.exit(f"error: {error}")
     if options.json:
         print(msgspec.json.encode(report).decode())
     else:

@@ -1,134 +1,129 @@
-"""A router in virtual time, with Baton's placement or one of two simpler ones to compare it with."""
+"""Puts a router's dispatcher and its workers together in virtual time, and plays a trace against them."""
 
+import asyncio
 import statistics
-from array import array
-from functools import partial
-from typing import Literal
+from contextlib import closing
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from baton_router.dispatch.dispatcher import Dispatcher
+from baton_router.dispatch.interface import RenderedRequest
+from baton_router.fleet.link import Link
+from baton_router.fleet.registry import TICK_SECONDS
 from baton_router.fleet.view import FleetView
-from baton_router.placement.planner import RoutePlanner
-from baton_router.placement.scoring import Group
-from baton_shared.block_keys import Chain
-from baton_shared.messages import Role, StartRequest
+from baton_router.settings import RouterSettings
+from baton_shared.errors import RequestError
+from baton_shared.messages import Role
 from baton_shared.sampling import Sampling
-from baton_worker.engine.sequence import Sequence
-from benchmarks.simulation.clock import Clock
+from baton_shared.signing import Keyring
+from baton_shared.table import Registration
+from baton_worker.settings import WorkerSettings
+from benchmarks.harness.client import BenchmarkError
+from benchmarks.simulation.event_loop import run_in_virtual_time
+from benchmarks.simulation.network import LINK_BYTES_PER_SECOND, HintTable, Network
+from benchmarks.simulation.policies import Policy, planner_factory
 from benchmarks.simulation.trace import Arrival
-from benchmarks.simulation.worker import OUTPUT_TOKEN, SETTINGS, VirtualWorker
+from benchmarks.simulation.worker import MODEL, VirtualWorker
 
-Policy = Literal["baton", "round-robin", "affinity-only"]
-_ROOT = bytes(32)
+_STEP_TOKENS = 4096
+# After its first token a client reads only this often. That changes nothing in the fleet, and shortens the replay.
+_READ_SECONDS = 0.25
 
 
 class Report(Struct):
     placement: Policy
     requests: int
-    reused_share: float  # of all prompt tokens
-    peak_load_ratio: float  # the busiest worker's computed tokens over the mean of its role
+    reused_share: float  # The share of all prompt tokens that came from a cache.
+    peak_load_ratio: float  # The tokens that the busiest worker computed, over the mean of the workers in its role.
     first_token_median_s: float
     first_token_mean_s: float
     first_token_p99_s: float
 
 
-class _Job:
-    def __init__(self, start: StartRequest, num_tokens: int, arrived: float) -> None:
-        self.start = start
-        self.num_tokens = self.num_cached = num_tokens
-        self.arrived = arrived
-        self.first_token_seconds: float | None = None
-
-
 class VirtualFleet:
-    def __init__(self, sizes: dict[Role, int], kv_cache_tokens: int, policy: Policy) -> None:
+    """It replays one trace. To the dispatcher it is the registry of workers."""
+
+    def __init__(
+        self,
+        sizes: dict[Role, int],
+        kv_cache_tokens: int,
+        policy: Policy,
+        link_bytes_per_second: float = LINK_BYTES_PER_SECOND,
+    ) -> None:
+        self.links: dict[bytes, Link] = {}
+        self.view: FleetView[Link] = FleetView()
+        self.workers: list[VirtualWorker] = []
+        self._sizes = sizes
+        self._kv_cache_tokens = kv_cache_tokens
         self._policy = policy
-        self._clock = Clock()
-        self._view: FleetView[VirtualWorker] = FleetView()
-        roles = [role for role, size in sizes.items() for _ in range(size)]
-        workers = [
-            VirtualWorker(role, slot, kv_cache_tokens, self._clock, self._view.affinity)
-            for slot, role in enumerate(roles)
-        ]
-        self._view.regroup(workers)
-        (self._cohort,) = self._view.cohorts
-        self._token_of: dict[int, int] = {}
-        self._jobs: list[_Job] = []
-        self._ticked = 0
+        self._network = Network(link_bytes_per_second)
+        self._table = HintTable(self.view.affinity)
+        self._dispatcher = Dispatcher(
+            RouterSettings(model="simulated"), self, Keyring("simulated"), MODEL, planner_factory(policy)
+        )
+        self._first_token_seconds: list[float] = []
+        self._num_cached_tokens = 0
 
     def replay(self, arrivals: list[Arrival]) -> Report:
-        for arrival in arrivals:
-            self._clock.after((arrival.timestamp - arrivals[0].timestamp) / 1000, partial(self._arrive, arrival))
-        self._clock.run()
-        waits = sorted(job.first_token_seconds or 0.0 for job in self._jobs)
-        groups = (self._cohort.context, self._cohort.generation)
-        loads = [[worker.num_computed for worker in group.workers] for group in groups]
+        try:
+            run_in_virtual_time(self._run(arrivals))
+        except* RequestError as errors:
+            raise BenchmarkError(f"A request failed: {errors.exceptions[0]}") from errors
+        waits = sorted(self._first_token_seconds)
+        loads = [[each.model.num_computed for each in self.workers if each.link.role == role] for role in self._sizes]
         return Report(
             self._policy,
-            len(self._jobs),
-            reused_share=sum(job.num_cached for job in self._jobs) / sum(job.num_tokens for job in self._jobs),
+            len(waits),
+            reused_share=self._num_cached_tokens / sum(arrival.input_length for arrival in arrivals),
             peak_load_ratio=max(max(load) / statistics.fmean(load) for load in loads if any(load)),
             first_token_median_s=statistics.median(waits),
             first_token_mean_s=statistics.fmean(waits),
             first_token_p99_s=waits[int(0.99 * (len(waits) - 1))],
         )
 
-    def _arrive(self, arrival: Arrival) -> None:
-        for _ in range(min(60, int(self._clock.now) - self._ticked)):
-            self._view.affinity.tick()
-        self._ticked = int(self._clock.now)
+    async def _run(self, arrivals: list[Arrival]) -> None:
+        for role, size in self._sizes.items():
+            for _ in range(size):
+                self._add_worker(role, num_requests=len(arrivals))
+        self.view.regroup(self.links.values())
+        duties = [self._table.run(), self._keep_ticking(), *(duty for each in self.workers for duty in each.duties())]
+        async with asyncio.TaskGroup() as group:
+            background = [group.create_task(duty) for duty in duties]
+            loop, clients = asyncio.get_running_loop(), []
+            token_of: dict[int, int] = {}
+            for number, arrival in enumerate(arrivals):
+                await asyncio.sleep((arrival.timestamp - arrivals[0].timestamp) / 1000 - loop.time())
+                sampling = Sampling(max_tokens=arrival.output_length)
+                request = RenderedRequest(id=str(number), prompt=arrival.prompt(token_of), sampling=sampling)
+                clients.append(group.create_task(self._play(request)))
+            await asyncio.wait(clients)
+            for task in background:
+                task.cancel()
 
-        prompt = arrival.prompt(self._token_of)
-        context, generation, source = self._place(prompt)
-        start = StartRequest(
-            request_id="",
-            phase="both" if context is generation else "context",
-            prompt=prompt.tobytes(),
-            outputs={0: []},
-            sampling=Sampling(max_tokens=arrival.output_length),
-            root=_ROOT,
+    def _add_worker(self, role: Role, num_requests: int) -> None:
+        slot = len(self.workers)
+        registration = Registration(slot.to_bytes(16), f"{role}-{slot}", role, "", MODEL)
+        link = self.links[registration.boot_id] = Link(registration, slot, on_change=lambda: None)
+        settings = WorkerSettings(
+            model="simulated",
+            role=role,
+            kv_cache_tokens=self._kv_cache_tokens,
+            step_tokens=_STEP_TOKENS,
+            max_waiting=num_requests,  # No request is refused, so an overload shows in the times to the first token.
         )
-        self._jobs.append(job := _Job(start, len(prompt), self._clock.now))
-        if context is generation:
-            context.submit(start, source, partial(self._note, job))
-        else:
-            generation.num_awaited += 1
-            generation.report()
-            context.submit(start, source, partial(self._hand_off, job, context, generation))
+        self.workers.append(VirtualWorker(settings, link, self._network, self._table))
 
-    def _place(self, prompt: "array[int]") -> tuple[VirtualWorker, VirtualWorker, VirtualWorker | None]:
-        """The workers for the two phases, and the peer to fetch from."""
-        if self._policy != "baton":
-            generation = self._place_simply(prompt, self._cohort.generation)
-            context = self._place_simply(prompt, self._cohort.context) if self._cohort.context else generation
-            return context, generation, None
-        planner = RoutePlanner(self._view, _ROOT, prompt, len(self._jobs), may_skip_context=False)
-        route = planner.route()
-        assert route
-        first = planner.context(route) or route.generation
-        planner.expect(route, first)
-        return first.worker, route.generation.worker, first.source
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self.view.affinity.tick()
 
-    def _place_simply(self, prompt: "array[int]", group: Group[VirtualWorker]) -> VirtualWorker:
-        workers = group.workers
-        if self._policy == "affinity-only":
-            matches = self._view.affinity.match(Chain(_ROOT, prompt, SETTINGS.block_size).hints())
-            holders = list(group.holders(matches))
-            workers = [worker for worker, num_blocks in holders if num_blocks == holders[0][1]] or workers
-        return workers[len(self._jobs) % len(workers)]
-
-    def _note(self, job: _Job, sequence: Sequence) -> None:
-        job.num_cached = min(job.num_cached, sequence.num_cached_tokens)
-        if job.first_token_seconds is None:
-            job.first_token_seconds = self._clock.now - job.arrived
-
-    def _hand_off(self, job: _Job, context: VirtualWorker, generation: VirtualWorker, leased: Sequence) -> None:
-        def on_token(sequence: Sequence) -> None:
-            self._note(job, sequence)
-            context.release(leased.block_table)
-
-        self._note(job, leased)
-        generation.num_awaited -= 1
-        if not leased.finish_reason():
-            generation.submit(replace(job.start, phase="generation", outputs={0: [OUTPUT_TOKEN]}), context, on_token)
+    async def _play(self, request: RenderedRequest) -> None:
+        loop = asyncio.get_running_loop()
+        sent = loop.time()
+        with closing(await self._dispatcher.start(request)) as dispatched:
+            await dispatched.outputs()
+            self._first_token_seconds.append(loop.time() - sent)
+            while await dispatched.outputs():
+                await asyncio.sleep(_READ_SECONDS)
+            self._num_cached_tokens += dispatched.num_cached_tokens

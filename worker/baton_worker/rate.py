@@ -1,6 +1,6 @@
 """A worker's measure of its own speed, which routers use to predict how long a request will take there."""
 
-import time
+from baton_shared import clock
 
 _FORGET_SECONDS = 30.0
 _DECAY = 0.8
@@ -20,9 +20,9 @@ class Rate:
         decay = _DECAY if self.value else 0.0
         self._tokens = self._tokens * decay + num_tokens
         self._seconds = self._seconds * decay + seconds
-        self._updated = time.monotonic()
+        self._updated = clock.now()
 
     @property
     def value(self) -> float | None:
-        is_fresh = self._seconds > 0 and time.monotonic() - self._updated < _FORGET_SECONDS
+        is_fresh = self._seconds > 0 and clock.now() - self._updated < _FORGET_SECONDS
         return self._tokens / self._seconds if is_fresh else None

@@ -3,15 +3,18 @@
 import asyncio
 import random
 import secrets
+from array import array
+from collections.abc import Callable
 from functools import lru_cache
 from hashlib import sha256
+from typing import Protocol
 
 import msgspec
 
 from baton_router.dispatch.driver import RequestDriver
 from baton_router.dispatch.interface import DispatchedRequest, RenderedRequest
 from baton_router.fleet.link import Link, PendingCommand
-from baton_router.fleet.registry import WorkerRegistry
+from baton_router.fleet.view import FleetView
 from baton_router.placement.planner import RoutePlanner
 from baton_router.settings import RouterSettings
 from baton_shared.block_keys import root_key
@@ -22,9 +25,27 @@ from baton_shared.table import Model
 
 _root_key = lru_cache(maxsize=1024)(root_key)
 
+# It takes the arguments of `RoutePlanner`.
+PlannerFactory = Callable[[FleetView[Link], bytes, "array[int]", int, bool], RoutePlanner[Link]]
+
+
+class Workers(Protocol):
+    """What a dispatcher needs of the `WorkerRegistry`."""
+
+    links: dict[bytes, Link]
+    view: FleetView[Link]
+
 
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, registry: WorkerRegistry, keyring: Keyring, model: Model) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        registry: Workers,
+        keyring: Keyring,
+        model: Model,
+        make_planner: PlannerFactory = RoutePlanner,
+    ) -> None:
+        self._make_planner = make_planner
         self._settings = settings
         self._registry = registry
         self._keyring = keyring
@@ -55,7 +76,7 @@ class Dispatcher:
             else b"",
         )
         self._turn += 1
-        planner = RoutePlanner(
+        planner = self._make_planner(
             self._registry.view, start.root, request.prompt, self._turn, self._settings.disaggregate == "auto"
         )
         driver = RequestDriver(start, planner)

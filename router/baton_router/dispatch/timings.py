@@ -1,11 +1,10 @@
 """Where a job's time went and why it went where it did, for the metrics and the request's log line."""
 
-from time import perf_counter
-
 from baton_router import metrics
 from baton_router.fleet.link import Link
 from baton_router.placement.planner import Mode
 from baton_router.placement.scoring import Placement
+from baton_shared import clock
 from baton_shared.messages import Reuse
 from baton_shared.request_log import milliseconds
 
@@ -16,7 +15,7 @@ class RequestTimings:
     def __init__(self, num_prompt_tokens: int) -> None:
         self.num_cached_tokens = self._num_prompt_tokens = num_prompt_tokens
         self._num_peer_tokens = self._num_output_tokens = self._num_failovers = 0
-        self._began = self._first_token = self._last_token = perf_counter()
+        self._began = self._first_token = self._last_token = clock.now()
         self._stages = {"queue": 0.0, "context": 0.0, "transfer": 0.0, "generation": 0.0}
         self._placement: dict[str, object] = {}
 
@@ -41,12 +40,12 @@ class RequestTimings:
         self._stages["transfer"] += reuse.transfer_seconds
         if not self._num_output_tokens:  # the first token comes with this
             self._num_peer_tokens = reuse.num_pulled_tokens
-            self._first_token = perf_counter()
+            self._first_token = clock.now()
             metrics.FIRST_TOKEN.observe(seconds := self._first_token - self._began)
             self._stages["context"] = max(0.0, seconds - reuse.queue_seconds - reuse.transfer_seconds)
 
     def token(self, num_in_choice: int) -> None:
-        now = perf_counter()
+        now = clock.now()
         if num_in_choice % _GAP_SAMPLE == 2:
             metrics.TOKEN_GAP.observe(now - self._last_token)
         self._last_token = now

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # Changes are read in batches, since a read costs about as much as a request. Meanwhile the router goes by what it
 # expects of the prompts that it has placed.
-_BATCH_SECONDS = 0.1
+BATCH_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
 
 
@@ -52,7 +52,7 @@ class Discovery:
                 for change in changes:
                     await self._apply(change)
                 if len(changes) < CHANGES_PER_READ:  # or a large fleet's changes would come faster than they are read
-                    await asyncio.sleep(_BATCH_SECONDS)
+                    await asyncio.sleep(BATCH_SECONDS)
 
     async def _take_census(self) -> None:
         boot_ids = await self._table.boot_ids()

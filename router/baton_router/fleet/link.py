@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import aiohttp
@@ -26,7 +26,7 @@ from baton_shared.messages import (
     StartRequest,
     TokenOutput,
 )
-from baton_shared.signing import Keyring, Replies, SignatureError, seal_envelope, seal_question
+from baton_shared.signing import Keyring, SignatureError, seal_envelope, seal_question
 from baton_shared.table import Registration
 
 log = logging.getLogger(__name__)
@@ -57,11 +57,12 @@ class PendingCommand:
 
 
 class Link(WorkerState):
-    def __init__(self, registration: Registration, slot: int, keyring: Keyring, on_change: Callable[[], None]) -> None:
+    """`run` connects it to the worker by a WebSocket. Any other wire needs only `next_command` and `receive`."""
+
+    def __init__(self, registration: Registration, slot: int, on_change: Callable[[], None]) -> None:
         super().__init__(registration.name, registration.role, slot)
         self.source = Source(registration.url, registration.boot_id)
         self.is_replaced = False  # another boot answers at its address
-        self._keyring = keyring
         self._on_change = on_change
         self._pending_commands: dict[str, PendingCommand] = {}
         self._unaccepted: set[PendingCommand] = set()
@@ -84,19 +85,23 @@ class Link(WorkerState):
         if self.status:
             self._commands.put_nowait(command)
 
+    def next_command(self) -> Awaitable[Command]:
+        """Wait for the next command that has to go to the worker."""
+        return self._commands.get()
+
     def tick(self) -> None:
         """Silence is counted in ticks and not by the clock, so time in which the router was suspended is left out."""
         self._silent_ticks += 1
         if self._silent_ticks > SILENT_TICKS and self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    async def run(self, session: aiohttp.ClientSession) -> None:
+    async def run(self, session: aiohttp.ClientSession, keyring: Keyring) -> None:
         """Keep connected, until cancelled."""
         num_failures = 0
         while not self.is_replaced:
             cause = None  # stays so if the router lets go, which is no news
             try:
-                cause = await self._converse(session)
+                cause = await self._serve_connection(session, keyring)
             except (aiohttp.ClientError, OSError, SignatureError, msgspec.DecodeError) as error:
                 cause = str(error) or "it does not answer"
             finally:
@@ -104,17 +109,17 @@ class Link(WorkerState):
                 self._lose(cause or "the router let go of it", is_news=cause is not None and num_failures == 1)
             await asyncio.sleep(_RETRY_SECONDS[min(num_failures, len(_RETRY_SECONDS)) - 1])
 
-    async def _converse(self, session: aiohttp.ClientSession) -> str:
+    async def _serve_connection(self, session: aiohttp.ClientSession, keyring: Keyring) -> str:
         """Returns why the worker ended the connection."""
         async with asyncio.timeout(_CONNECT_SECONDS):
             socket = await session.ws_connect(f"{self.source.url}/relay", max_msg_size=MAX_MESSAGE_BYTES)
-        envelope, replies = seal_question(self._keyring, self.source.boot_id, msgspec.msgpack.encode(Open()))
-        sender = asyncio.create_task(self._send_commands(socket, envelope))
+        envelope, replies = seal_question(keyring, self.source.boot_id, msgspec.msgpack.encode(Open()))
+        sender = asyncio.create_task(self._send_commands(socket, keyring, envelope))
         self._silent_ticks = 0
         try:
             async with asyncio.timeout(None) as self._deadline:
                 while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
-                    self._receive(message.data, replies)
+                    self.receive(_FRAMES.decode(replies.verify(message.data)))
         finally:
             self._deadline = None
             sender.cancel()
@@ -123,17 +128,17 @@ class Link(WorkerState):
         self.is_replaced = message.extra == "misaddressed"
         return f"it closed the connection: {message.extra!r}" if message.extra else "the connection closed"
 
-    async def _send_commands(self, socket: aiohttp.ClientWebSocketResponse, envelope: bytes) -> None:
+    async def _send_commands(self, socket: aiohttp.ClientWebSocketResponse, keyring: Keyring, envelope: bytes) -> None:
         try:
             while True:
                 await socket.send_bytes(envelope)
-                body = msgspec.msgpack.encode(await self._commands.get())
-                envelope = seal_envelope(self._keyring, self.source.boot_id, body)
+                body = msgspec.msgpack.encode(await self.next_command())
+                envelope = seal_envelope(keyring, self.source.boot_id, body)
         except ConnectionError:
             pass  # the receiving side sees it too
 
-    def _receive(self, data: bytes, replies: Replies) -> None:
-        frame = _FRAMES.decode(replies.verify(data))
+    def receive(self, frame: Frame) -> None:
+        """Pass a frame's notices and tokens to their requests, and take in the worker's status."""
         self._silent_ticks = 0
         pending_commands = self._pending_commands
         for notice in frame.notices:

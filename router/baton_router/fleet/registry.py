@@ -11,7 +11,7 @@ from baton_router.fleet.view import FleetView
 from baton_shared.signing import Keyring
 from baton_shared.table import Registration
 
-_TICK_SECONDS = 1.0
+TICK_SECONDS = 1.0
 
 
 class WorkerRegistry:
@@ -27,8 +27,8 @@ class WorkerRegistry:
     def add(self, registration: Registration) -> Link:
         taken = {link.slot for link in self.links.values()}
         slot = next(slot for slot in count() if slot not in taken)
-        link = self.links[registration.boot_id] = Link(registration, slot, self._keyring, self._regroup)
-        self._tasks[link] = asyncio.create_task(link.run(self._session))
+        link = self.links[registration.boot_id] = Link(registration, slot, self._regroup)
+        self._tasks[link] = asyncio.create_task(link.run(self._session, self._keyring))
         return link
 
     def remove(self, link: Link) -> None:
@@ -39,7 +39,7 @@ class WorkerRegistry:
     async def run(self) -> None:
         try:
             while True:
-                await asyncio.sleep(_TICK_SECONDS)
+                await asyncio.sleep(TICK_SECONDS)
                 self.view.affinity.tick()
                 for link in self.links.values():
                     link.tick()

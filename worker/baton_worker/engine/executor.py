@@ -1,9 +1,9 @@
 """Runs steps in the model's thread, one behind the other, and measures them."""
 
 import asyncio
-import time
 from concurrent.futures import Executor, Future
 
+from baton_shared import clock
 from baton_worker import metrics
 from baton_worker.engine.step import Result, Runner, Step
 from baton_worker.engine.watchdog import Watchdog
@@ -25,12 +25,12 @@ class StepExecutor:
 
     async def results(self, step: Step, launch: Launch) -> list[Result]:
         """Wait for the oldest step that was launched."""
-        began = time.perf_counter()
+        began = clock.now()
         self.watchdog.begin(step)
         try:
             results = await asyncio.wrap_future(launch)
         finally:
-            seconds = time.perf_counter() - began
+            seconds = clock.now() - began
             self.watchdog.end(seconds)
         num_tokens = sum(len(span.token_ids) for span in step.spans)
         metrics.COMPUTED_TOKENS.inc(num_tokens)

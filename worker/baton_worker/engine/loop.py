@@ -4,8 +4,8 @@ import asyncio
 import logging
 from concurrent.futures import Executor
 from contextlib import suppress
-from time import perf_counter
 
+from baton_shared import clock
 from baton_shared.errors import RequestError
 from baton_shared.messages import CacheFormat, Failed, Source, StartRequest
 from baton_worker import metrics
@@ -20,7 +20,7 @@ from baton_worker.settings import WorkerSettings
 from baton_worker.transfer.leases import GRACE_SECONDS, Leases
 from baton_worker.transfer.provider import BlockProvider
 from baton_worker.transfer.puller import BlockPuller
-from baton_worker.transfer.tcp import Peers
+from baton_worker.transfer.tcp import Transport
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ MAX_FAILED_STEPS = 10
 class Engine:
     """All of its state belongs to the event loop. Only `Runner.run` happens in another thread."""
 
-    def __init__(self, runner: Runner, thread: Executor, peers: Peers, settings: WorkerSettings) -> None:
+    def __init__(self, runner: Runner, thread: Executor, peers: Transport, settings: WorkerSettings) -> None:
         self.runner = runner
         epochs = runner.shared.epochs if runner.shared else None
         self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
@@ -59,7 +59,7 @@ class Engine:
     ) -> None:
         """Run a request's choices from `outputs` on. `num_at_source` is None in a hand-off, where that is all."""
         request.end_prefetch()
-        request.waiting_since = perf_counter()
+        request.waiting_since = clock.now()
         request.choices &= outputs.keys()
         for choice in sorted(request.choices):
             sequence = request.sequences[choice] = Sequence(self.scheduler.pool, request.start, choice, outputs[choice])
@@ -124,7 +124,7 @@ class Engine:
 
     def _begin(self, request: EngineRequest, sequence: Sequence) -> None:
         if request.queue_seconds is None:
-            request.queue_seconds = perf_counter() - request.waiting_since
+            request.queue_seconds = clock.now() - request.waiting_since
         if sequence.status is SequenceStatus.PULLING:
             self._pulls[sequence] = asyncio.create_task(self._pull(request, sequence))
 
@@ -180,10 +180,10 @@ class Engine:
 
     async def _pull(self, request: EngineRequest, sequence: Sequence) -> None:
         assert sequence.source
-        began = perf_counter()
+        began = clock.now()
         try:
             await self.puller.pull(sequence.source, sequence)
         finally:
-            request.transfer_seconds += perf_counter() - began
+            request.transfer_seconds += clock.now() - began
             self._pulls.pop(sequence, None)
             self._has_work.set()

@@ -1,8 +1,8 @@
 """A request from its arrival to its last token on this worker."""
 
 import asyncio
-from time import perf_counter
 
+from baton_shared import clock
 from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.messages import Reuse, StartRequest, TokenOutput
 from baton_shared.request_log import log_request, milliseconds
@@ -24,7 +24,7 @@ class EngineRequest:
         self.preparation: asyncio.Task[None] | None = None
         self.prefetch: asyncio.Task[None] | None = None
 
-        self.waiting_since = self._arrived = perf_counter()
+        self.waiting_since = self._arrived = clock.now()
         self.queue_seconds: float | None = None  # set when its first sequence starts to run
         self.transfer_seconds = 0.0
         self._reuse: Reuse | None = None  # as first reported, but for the count of cached tokens
@@ -60,7 +60,7 @@ class EngineRequest:
                 "id": self.start.request_id,
                 "caller_id": self.start.caller_id,
                 "phase": self.start.phase,
-                "total_ms": milliseconds(perf_counter() - self._arrived),
+                "total_ms": milliseconds(clock.now() - self._arrived),
                 "queue_ms": milliseconds(self.queue_seconds or 0.0),
                 "transfer_ms": milliseconds(self.transfer_seconds),
                 "prompt_tokens": len(self.start.prompt) // TOKEN_BYTES,

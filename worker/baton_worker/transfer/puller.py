@@ -1,7 +1,6 @@
 """The receiving end of a transfer: takes blocks from another worker into this worker's pool."""
 
 import asyncio
-import time
 from array import array
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -10,6 +9,7 @@ from functools import partial
 import msgspec
 from msgspec import structs
 
+from baton_shared import clock
 from baton_shared.block_keys import Chain
 from baton_shared.messages import CacheFormat, PoolQuery, PrefixQuery, Pull, Source, StartRequest
 from baton_worker import metrics
@@ -20,7 +20,7 @@ from baton_worker.engine.sequence import Sequence, SequenceStatus
 from baton_worker.engine.step import Runner
 from baton_worker.rate import Rate
 from baton_worker.transfer.shared_memory import LocalPeers, Place, copy_blocks
-from baton_worker.transfer.tcp import Peers
+from baton_worker.transfer.tcp import Transport
 
 _MIN_TIMED_BLOCKS = 4  # A smaller pull would measure the round trip and not the rate.
 
@@ -30,7 +30,7 @@ _Delivery = tuple[int, Callable[[list[Block]], int]]
 
 
 class BlockPuller:
-    def __init__(self, runner: Runner, scheduler: Scheduler, peers: Peers, cache_format: CacheFormat) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, peers: Transport, cache_format: CacheFormat) -> None:
         self.rate = Rate()
         self._runner = runner
         self._scheduler = scheduler
@@ -44,7 +44,7 @@ class BlockPuller:
 
     async def pull(self, source: Source, sequence: Sequence) -> None:
         """Fill a sequence's missing blocks. If some do not arrive, the sequence goes back to waiting."""
-        began, num_blocks, block_table = time.perf_counter(), len(sequence.missing), sequence.block_table
+        began, num_blocks, block_table = clock.now(), len(sequence.missing), sequence.block_table
         paths = [(kind, sequence.chain.path(index, block_table.num_computed)) for kind, index in sequence.missing]
         num_tokens = len({index for _, index in sequence.missing}) * self._format.block_size
         try:
@@ -60,7 +60,7 @@ class BlockPuller:
                 metrics.FAILED_PULLS.inc()
                 self._scheduler.pull_failed(sequence)
         if num_blocks >= _MIN_TIMED_BLOCKS and block_table.num_computed:
-            self.rate.add(num_tokens, time.perf_counter() - began)
+            self.rate.add(num_tokens, clock.now() - began)
 
     async def prefetch(self, source: Source, start: StartRequest, awaited: str) -> None:
         """Bring a prompt's full blocks into the cache while `source` is still computing the prompt.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import Protocol
 
 import aiohttp
 import msgspec
@@ -17,8 +18,21 @@ SILENCE_SECONDS = 5.0  # a peer that sends nothing for this long is given up on
 _LENGTH_BYTES = 4
 
 
+class Transport(Protocol):
+    """How a worker asks other workers for blocks.
+
+    A transfer that fails in any way just ends early, and the caller computes what is missing.
+    """
+
+    async def ask(self, source: Source, ask: PrefixQuery) -> int:
+        """How many of the query's tokens `source` can give."""
+
+    def request(self, source: Source, question: Question) -> AsyncGenerator[memoryview]:
+        """The bodies of the frames that answer a question, without the keep-alives."""
+
+
 class Peers:
-    """The asking end. A transfer that fails in any way just ends early, and the caller computes what is missing."""
+    """The `Transport` over TCP."""
 
     def __init__(self, session: aiohttp.ClientSession, keyring: Keyring) -> None:
         self._session = session
