@@ -28,7 +28,7 @@ from benchmarks.harness.workloads import WORKLOADS, Script, Workload
 
 def main() -> None:
     options = _parser().parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that frozen sides are thawed on the way out
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Paused servers are then resumed on the way out.
     try:
         asyncio.run(_report(options))
     except* (BenchmarkError, StartupError, aiohttp.ClientError, psutil.Error, msgspec.ValidationError) as failures:
@@ -81,7 +81,7 @@ async def _report(options: argparse.Namespace) -> None:
     async for result in options.results(options, _sides(options), tokenizer):
         print(result, flush=True)
         results.append(result)
-        if options.json:  # after each, so that a later failure loses nothing
+        if options.json:  # It is written after each workload, so that a later failure loses nothing.
             report = {name: getattr(options, name) for name in ("model", "seed", "set", "body")} | {"results": results}
             options.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
 

@@ -1,4 +1,4 @@
-"""How `baton up` takes scaling and faults, as its clients see it. Its workers are simulated, so they set the pace."""
+"""Measures what clients see while `baton up` scales or suffers faults. Its simulated workers set the pace."""
 
 import argparse
 import asyncio
@@ -13,16 +13,16 @@ from benchmarks.harness.processes import frozen
 
 # A worker gives at most 400 tokens a second, so four leave the router, the clients and two cores far from busy.
 _PACE = {"step_ms": 20, "max_running": 8}
-_NUM_CLIENTS = 64  # twice what four workers run at once
+_NUM_CLIENTS = 64  # This is twice as many as four workers run at once.
 _OUTPUT_TOKENS = 24
 _SETTLE_SECONDS = 1.5
 _WINDOW_SECONDS = 3.0
-_SLEEP_SECONDS = 12.0  # past every limit of silence, and the expiry of the workers' entries in Redis
+_SLEEP_SECONDS = 12.0  # This outlasts every timeout, and the workers' entries in Redis.
 
 
 async def scaling(fleet: Fleet) -> None:
     """Scale the generation workers from 1 to 4 to 1, under a load that never pauses. A failed request ends the run."""
-    arrivals: list[tuple[float, float]] = []  # when a chunk came, and its share of its reply's tokens
+    arrivals: list[tuple[float, float]] = []  # When each chunk came, and its share of its reply's tokens.
     numbers, is_over = itertools.count(), asyncio.Event()
 
     async def keep_asking() -> None:
@@ -54,7 +54,10 @@ async def scaling(fleet: Fleet) -> None:
 
 
 async def faults(fleet: Fleet) -> None:
-    """Time a stream's longest pause as its worker is killed or frozen, and the first answer after all were frozen."""
+    """Time a stream's longest pause when its worker is killed or frozen.
+
+    Then freeze every process, and time the first answer after they resume.
+    """
     usual = await fleet.ask("Undisturbed.", 50)
     print(f"Longest pause in a stream with no fault: {_longest_pause(usual):.3f} s")
     for fault in (signal.SIGKILL, signal.SIGSTOP):

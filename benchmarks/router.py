@@ -120,7 +120,7 @@ async def pauses(model: str, prose: Prose) -> None:
 
 
 async def routes(model: str, prose: Prose) -> None:
-    """The CPU time of each kind of request, over that of a plain chat. The kinds take turns."""
+    """The CPU time of each kind of request, divided by that of a plain chat. The kinds take turns."""
     texts, output_tokens = [prose.write(100) for _ in range(512)], 16
     chat = partial(_chat, output_tokens=output_tokens)
 
@@ -197,7 +197,7 @@ def _child(fleet: Fleet, word: str) -> psutil.Process:
 
 
 def _cpu_seconds(fleet: Fleet) -> float:
-    """Of the router and Redis."""
+    """The CPU time of the router and Redis together."""
     redis = (child.pid for child in fleet.process.children() if child.name().endswith("-server"))
     return cpu_seconds([_child(fleet, "router").pid, *redis])
 

@@ -1,4 +1,4 @@
-"""What grows with the cache and the fleet: the cost of a scheduler step, of a placement, and of the table in Redis."""
+"""Measures how the costs of a scheduler step, a placement and the table in Redis grow with the cache and fleet."""
 
 import asyncio
 import random
@@ -57,7 +57,10 @@ def stepper(num_blocks: int) -> Callable[[], None]:
 
 
 def placer(num_workers: int, num_tokens: int) -> Callable[[], None]:
-    """Hashing a prompt and placing both of its phases. All hold its first quarter, and two workers the next half."""
+    """Time hashing a prompt and placing both of its phases.
+
+    Every worker holds the prompt's first quarter, and two workers also hold the next half.
+    """
     view: FleetView[WorkerState] = FleetView()
     members = [WorkerState(str(slot), "context" if slot % 2 else "generation", slot) for slot in range(num_workers)]
     system = _tokens(num_tokens // 4)
@@ -92,8 +95,9 @@ def report(title: str, actions: dict[str, Callable[[], None]]) -> None:
 
 
 async def report_redis(url: str, num_writes: int = 2000) -> None:
-    """Redis's own CPU time for a worker's write, in which as many hints are evicted as stored, and for a router to
-    read it among others.
+    """Redis's own CPU time for a worker's write, and for a router's read of it as part of a batch.
+
+    Each write evicts as many hints as it stores.
     """
     keyring = Keyring("a secret for this benchmark")
     async with table.connect(url) as redis:

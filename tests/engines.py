@@ -54,8 +54,10 @@ async def running(runner, settings):
 
 
 async def generate(engine, prompt, max_tokens, *, context=None, peer=None, root=bytes(32), **sampling):
-    """Greedy unless told otherwise. With `context`, that engine does the context phase and hands off; with `peer`,
-    the first phase fetches what that engine has cached.
+    """Greedy unless told otherwise.
+
+    If `context` is given, that engine does the context phase and hands off. If `peer` is given, the first phase
+    fetches what that engine has cached.
     """
     sampling = Sampling(**{"max_tokens": max_tokens, "temperature": 0.0} | sampling)
     answer = Answer({choice: [] for choice in range(sampling.num_choices)})

@@ -1,4 +1,4 @@
-"""The command line of `benchmarks/gpu`. Every figure of Baton's is a client's, through a router and two workers."""
+"""The command line of `benchmarks/gpu`. Baton is timed by a client, through a router and two workers."""
 
 import argparse
 import asyncio
@@ -38,7 +38,7 @@ class _Scale(Struct, frozen=True):
     copied_bytes: int
     matrix_side: int
     context_tokens: int
-    divisor: int  # of all other lengths
+    divisor: int  # All other lengths are divided by this.
 
 
 _FULL = _Scale(LLAMA_8B, torch.bfloat16, 2 << 30, 8192, 8192, 1)
@@ -52,7 +52,10 @@ class _Bench:
         self._prose = Prose(tokenizer, "steps")
 
     async def generation_step(self, client: Client, batch: int) -> tuple[float, int]:
-        """Its seconds, and the tokens that it attends to. Two lengths of answer differ by generation steps alone."""
+        """The seconds that a generation step takes, and the tokens that it attends to.
+
+        It times answers of two lengths, since the difference between them is only generation steps.
+        """
         short, long = 64 // self._scale.divisor, 320 // self._scale.divisor
         shape = Workload(headline="", conversations=batch, clients=batch, prompt_tokens=short, output_tokens=short)
         await _play(client, shape, self._prose)
@@ -62,8 +65,11 @@ class _Bench:
         return (long_seconds - short_seconds) / (long - short), num_attended
 
     async def context_phase(self, client: Client) -> tuple[float, float]:
-        """Seconds to the first token, and what the second then takes longer than the later ones: the hand-off."""
-        length = self._scale.context_tokens - 32  # the template adds a few
+        """The seconds to the first token, and the seconds of the hand-off.
+
+        The hand-off is measured as how much longer the second token takes than the later ones.
+        """
+        length = self._scale.context_tokens - 32  # The chat template adds a few tokens.
         shape = Workload(headline="", conversations=1 + _ROUNDS, clients=1, prompt_tokens=length, output_tokens=16)
         (_, *replies), _ = await _play(client, shape, self._prose)
         if any(len(reply.arrivals) < 3 for reply in replies):
@@ -133,7 +139,7 @@ async def _measure(device: torch.device, folder: Path, table: list[str]) -> bool
 
 
 async def _wait_for_both_workers(session: ClientSession, port: int) -> None:
-    """A fleet answers as soon as one of them can."""
+    """Wait for every worker, since a fleet already answers when only one is ready."""
     async with asyncio.timeout(_LAUNCH_SECONDS):
         while True:
             async with session.get(f"http://127.0.0.1:{port}/admin/fleet") as response:
@@ -143,7 +149,7 @@ async def _wait_for_both_workers(session: ClientSession, port: int) -> None:
 
 
 def _run_tests(device: torch.device) -> bool:
-    """The interpreter stands in for a GPU in a rehearsal, and gets only the quick tests."""
+    """In a rehearsal without a GPU the kernels are interpreted, so only the quick tests run."""
     selection, variables = ([], {}) if device.type == "cuda" else (["-m", "not slow"], {"TRITON_INTERPRET": "1"})
     command = [sys.executable, "-m", "pytest", "-q", "tests/gpu", *selection]
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | variables).returncode == 0
@@ -163,7 +169,7 @@ def main() -> None:
     except* (BenchmarkError, StartupError) as failures:
         sys.exit(f"error: {failures.exceptions[0]}")
     finally:
-        print(*table, sep="\n")  # after the fleet's log, and as far as it got
+        print(*table, sep="\n")  # It follows the fleet's log, and shows what was measured before any failure.
     sys.exit("error: the GPU tests failed." if not have_passed else 0 if is_met else "error: a target was missed.")
 
 

@@ -1,4 +1,4 @@
-"""transformers' continuous batching, in this process: it is spared the HTTP that Baton goes through."""
+"""Runs transformers' continuous batching in this process. Unlike Baton, it does not pay for HTTP."""
 
 import asyncio
 import secrets
@@ -46,7 +46,7 @@ class Baseline(Client):
 
 @contextmanager
 def baseline(folder: Path, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Iterator[Baseline]:
-    """With its own defaults, but for a bound on what it takes of a host's memory."""
+    """It keeps transformers' defaults, except that its use of a host's memory is bounded."""
     with device:
         model: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
     bounded = ContinuousBatchingConfig(num_blocks=128, max_batch_tokens=512) if device.type == "cpu" else None

@@ -1,4 +1,4 @@
-"""What the device can do at best, as torch's own operations show it."""
+"""Measures the device's peak rates with torch's own operations."""
 
 import time
 from collections.abc import Callable
@@ -7,13 +7,13 @@ import torch
 
 
 def bytes_per_second(device: torch.device, num_bytes: int) -> float:
-    """Of a copy, counting what it reads and what it writes."""
+    """The bandwidth of a copy, counting both the bytes read and the bytes written."""
     source, target = torch.ones(2, num_bytes, dtype=torch.uint8, device=device)
     return 2 * num_bytes / _seconds(device, lambda: target.copy_(source))
 
 
 def operations_per_second(device: torch.device, dtype: torch.dtype, side: int) -> float:
-    """Of a product of random matrices, since zeros would be faster."""
+    """The rate of a matrix product. The matrices are random, since zeros would be multiplied faster."""
     left, right = torch.randn(2, side, side, dtype=dtype, device=device)
     return 2 * side**3 / _seconds(device, lambda: left @ right)
 

@@ -17,7 +17,7 @@ _HEAD_SIZE = 128
 
 
 class Subject(Struct, frozen=True, kw_only=True):
-    """A Llama."""
+    """The shape of a Llama model."""
 
     layers: int
     heads: int
@@ -32,12 +32,12 @@ class Subject(Struct, frozen=True, kw_only=True):
         )
 
     def values_read(self, num_cached_tokens: int) -> int:
-        """By one generation step: every layer, the head, and the keys and values of all its sequences."""
+        """The bytes that one generation step reads: every layer, the head, and the KV of all its sequences."""
         cache = num_cached_tokens * self.layers * 2 * self.kv_heads * _HEAD_SIZE
         return self._layer_parameters + self.vocab_size * self.heads * _HEAD_SIZE + cache
 
     def operations(self, num_tokens: int) -> int:
-        """Of a context phase, whose attention is causal."""
+        """The arithmetic of a context phase, with causal attention."""
         return 2 * num_tokens * (self._layer_parameters + num_tokens * self.layers * self.heads * _HEAD_SIZE)
 
     def write(self, folder: Path) -> PreTrainedTokenizerFast:
@@ -58,7 +58,7 @@ class Subject(Struct, frozen=True, kw_only=True):
         return tokenizer
 
     def _tokenizer(self) -> Tokenizer:
-        """Bytes, then short words with a space in front: noise is text that encodes to the same tokens again."""
+        """The tokens are bytes, and short words after a space, so that random output encodes to the same tokens."""
         tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
         words = (
             "Ġ" + "".join(letters) for length in range(1, 5) for letters in product(ascii_lowercase, repeat=length)

@@ -19,10 +19,10 @@ class Side(Struct, frozen=True, kw_only=True):
     name: str
     url: str
     api_key: str | None = None
-    cpu_pids: list[int] = []  # whose CPU time is counted, with their descendants
-    freeze_pids: list[int] = []  # paused, with their descendants, while another side plays
-    reconnect: bool = False  # for each request
-    rest_seconds: float = 0.0  # idle, and not paused, before each of its rounds
+    cpu_pids: list[int] = []  # The CPU time of these processes and their descendants is counted.
+    freeze_pids: list[int] = []  # These and their descendants are paused while another side is measured.
+    reconnect: bool = False  # Whether each request opens a new connection.
+    rest_seconds: float = 0.0  # How long the side is left idle, and not paused, before each round.
 
 
 async def compare(

@@ -19,7 +19,8 @@ class Result(Struct, kw_only=True):
     headline: str
     rounds: dict[str, list[Figures]]  # by side
     medians: dict[str, Figures]  # by side
-    ratios: dict[str, Figures]  # by side: the first side's figure over this side's, as the median of each round's
+    # For each side, the first side's figure divided by this side's. It is the median of the rounds' ratios.
+    ratios: dict[str, Figures]
 
     def __str__(self) -> str:
         lines = [f"{self.name}: {self.headline}"]
@@ -34,7 +35,7 @@ class Result(Struct, kw_only=True):
 
 
 def take_turns(sides: Sequence[Side], round_number: int) -> Iterator[Side]:
-    """Each round starts with another side, so that a drift in the machine's speed favours none."""
+    """Each round starts with a different side, so that a drift in the machine's speed favours none."""
     return (sides[(round_number + offset) % len(sides)] for offset in range(len(sides)))
 
 

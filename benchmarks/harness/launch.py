@@ -1,4 +1,4 @@
-"""Starts a server, times its first answer, and weighs its processes."""
+"""Starts a server, times its first answer, and measures its processes' memory."""
 
 import contextlib
 import shlex

@@ -16,7 +16,7 @@ def cpu_seconds(pids: Iterable[int]) -> float:
 
 
 def memory_mib(pids: Iterable[int]) -> float:
-    """Resident memory, with a page that several of them share counted once. macOS can only leave such pages out."""
+    """The resident memory of these processes. A shared page counts once, or on macOS not at all."""
     sizes = map(psutil.Process.memory_full_info, with_descendants(pids))
     return sum(getattr(size, "pss", size.uss) for size in sizes) / 2**20
 

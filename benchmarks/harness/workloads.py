@@ -16,18 +16,19 @@ class Workload(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     headline: str  # the figure that sides are compared by
     conversations: int
-    clients: int  # conversations under way at a time
-    prompt_tokens: int  # in each turn's message
+    clients: int  # How many conversations are under way at a time.
+    prompt_tokens: int  # The length of each turn's message.
     output_tokens: int
     turns: int = 1
-    system_tokens: int = 0  # shared by all conversations, and new in each round
-    opening_tokens: int = 0  # more in each conversation's first message
-    scripted_replies: bool = False  # the history holds prose, not what the server said: a simulated worker says noise
+    system_tokens: int = 0  # The system prompt is shared by all conversations, and is new in each round.
+    opening_tokens: int = 0  # Extra tokens in each conversation's first message.
+    # Whether the history holds prepared prose in place of the server's replies, which from simulated workers are noise.
+    scripted_replies: bool = False
     intruders: int = 0  # one-token requests with long prompts, which arrive while the conversations generate
     intruder_tokens: int = 2000
 
     def warm_up(self) -> "Workload":
-        """Enough of it to reach the same code in the server."""
+        """A smaller workload that still reaches the same code in the server."""
         return structs.replace(
             self,
             conversations=min(self.conversations, self.clients, 4),
@@ -94,17 +95,17 @@ class Script:
     async def play(self, client: Client) -> list[Reply]:
         replies: list[Reply] = []
         waiting = iter(self._conversations)
-        # Intruders keep pace with the first client's stream, not the clock, so that fast and slow sides meet as many.
+        # Intruders are paced by the first client's stream and not by the clock, so every side gets equally many.
         chunks = asyncio.Semaphore(0)
 
         async def talk(on_text: Callable[[], None]) -> None:
             for turns in waiting:
-                replies.extend(await self._converse(client, turns, on_text))
+                replies.extend(await self._play_conversation(client, turns, on_text))
 
         async def lead() -> None:
             await talk(chunks.release)
             for _ in range(_CHUNKS_BETWEEN_INTRUDERS * len(self._intruders)):
-                chunks.release()  # for any that are still to come
+                chunks.release()  # This lets any remaining intruders go.
 
         async def intrude(prompt: str) -> None:
             messages, num_tokens = [{"role": "user", "content": prompt}], self._workload.intruder_tokens
@@ -120,7 +121,7 @@ class Script:
                 group.create_task(intrude(prompt))
         return replies
 
-    async def _converse(self, client: Client, turns: list[_Turn], on_text: Callable[[], None]) -> list[Reply]:
+    async def _play_conversation(self, client: Client, turns: list[_Turn], on_text: Callable[[], None]) -> list[Reply]:
         shape, replies = self._workload, []
         messages = [{"role": "system", "content": self._system}] if self._system else []
         for number, turn in enumerate(turns, start=1):

@@ -9,8 +9,8 @@ _DECAY = 0.8
 class Rate:
     """A moving average of tokens per second.
 
-    It is forgotten when there has been no sample for a while. Otherwise one slow moment would make routers avoid this
-    worker, and no later work would come to correct the figure.
+    The average is forgotten when there has been no sample for a while. Otherwise one slow moment would make routers
+    avoid this worker, and no later work would come to correct the figure.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Where jobs enter the fleet."""
+"""Starts each request on the fleet, and sends operators' commands to the workers."""
 
 import asyncio
 import random
@@ -51,14 +51,14 @@ class Dispatcher:
         self._keyring = keyring
         self._model = model
         self._draining = asyncio.Lock()
-        self._turn = random.getrandbits(16)  # routers start their rotations at different workers
+        self._turn = random.getrandbits(16)  # Each router starts its rotation at a different worker.
 
     @property
     def max_model_len(self) -> int | None:
         return self._registry.view.max_model_len
 
     async def start(self, request: RenderedRequest) -> DispatchedRequest:
-        """Returns once the job is admitted, so that a refusal can still be an HTTP error."""
+        """Returns once a worker has admitted the request, so that a refusal can still be an HTTP error."""
         start = StartRequest(
             request_id=request.id,
             caller_id=request.caller_id,
@@ -88,27 +88,29 @@ class Dispatcher:
         return driver
 
     async def reset_cache(self, tenant: str | None) -> list[str]:
-        """Empty every worker's cache, or one tenant's part of it. Returns the workers' names, once all have."""
+        """Empty every worker's cache, or one tenant's part of it. Returns their names when all are done."""
         links = [link for link in self._registry.links.values() if link.serving and not link.is_replaced]
-        if missed := await _tell(links, Reset(secrets.token_hex(16), None if tenant is None else _tenant_tag(tenant))):
+        if missed := await _broadcast(
+            links, Reset(secrets.token_hex(16), None if tenant is None else _tenant_tag(tenant))
+        ):
             raise RequestError(f"These workers are out of reach and were not reset: {', '.join(missed)}.", status=503)
         return [link.name for link in links]
 
     async def drain(self, name: str) -> None:
         """Returns once the worker takes no new request."""
-        async with self._draining:  # or two drains at once could each count on the other's worker
+        async with self._draining:  # Otherwise two drains at once could each count on the other's worker to stay.
             states = {link: link.status.state for link in self._registry.links.values() if link.status}
             links = [link for link in states if link.name == name]
             if not links:
                 raise RequestError("No worker in reach has this name. `baton status` lists them.", status=404)
             if all(link in links for link, state in states.items() if state == "ready"):
                 raise RequestError(f"Draining {name} would leave no ready worker. Add another first.", status=409)
-            if await _tell(links, Drain(secrets.token_hex(16))):
+            if await _broadcast(links, Drain(secrets.token_hex(16))):
                 raise RequestError(f"{name} is starting or out of reach. Try again shortly.", status=503)
 
 
-async def _tell(links: list[Link], command: Reset | Drain) -> list[str]:
-    """Waits for each worker's answer. Returns the names of those that did not obey."""
+async def _broadcast(links: list[Link], command: Reset | Drain) -> list[str]:
+    """Send a command to these workers and wait for their answers. Returns the names of those that did not accept."""
     changed = asyncio.Event()
     pending_commands = {link: PendingCommand(command.request_id, changed) for link in links if link.status}
     try:

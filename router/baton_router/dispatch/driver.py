@@ -1,4 +1,4 @@
-"""One job's life in the fleet: admission, context, hand-off and generation, and all of it again if a worker is lost."""
+"""Takes one request through admission, context, hand-off and generation, and starts over if a worker is lost."""
 
 import asyncio
 import logging
@@ -17,28 +17,31 @@ from baton_shared.sampling import Logprobs
 
 log = logging.getLogger(__name__)
 
-MAX_LOSSES = 2  # a job that loses a third worker may well be what kills them
-MAX_REFUSALS = 3  # full workers to try, before the client is told to come back
+MAX_LOSSES = 2  # A request that loses a third worker may well be what kills them.
+MAX_REFUSALS = 3  # After this many full workers have refused a request, the client gets a 429.
 _MAX_ATTEMPTS = 20
-_MAX_OUTPUTS = 64  # in one read, so that a slow client's backlog is worked off between other streams' tokens
-_PREFETCH_TOKENS = 512  # a longer context phase takes several steps, so the hand-off can overlap it
-_WAIT_FOR_WORKER = (100, 0.05)  # how often, and how many seconds apart, an admitted job looks for a worker
+# One read returns at most this many tokens, so that a slow client's backlog does not hold up other streams.
+_MAX_OUTPUTS = 64
+_PREFETCH_TOKENS = 512  # A longer context phase takes several steps, so its blocks can be pulled while it runs.
+_WAIT_FOR_WORKER = (100, 0.05)  # How many times an admitted request looks for a worker, and how many seconds apart.
 
 
 class _WorkerRequest(PendingCommand):
+    """The part of a request that was sent to one worker: its context phase, its generation phase, or both."""
+
     def __init__(self, driver: "RequestDriver", link: Link, request_id: str, phase: Phase, num_tokens: int) -> None:
         super().__init__(request_id, driver.changed, num_tokens, len(driver.open_choices))
         self.link = link
-        # The choices that it has given no token yet. Only a hand-off waits for those.
-        self.unheard = set[int]() if phase == "both" else set(driver.open_choices)
+        # The choices for which this worker has sent no token yet. Only a hand-off waits for them.
+        self.without_token = set[int]() if phase == "both" else set(driver.open_choices)
         self._driver = driver
 
     def on_reuse(self, reuse: Reuse) -> None:
         self._driver.note_reuse(reuse, self.link)
 
     def on_output(self, output: TokenOutput) -> None:
-        if self.unheard:
-            self.unheard.discard(output.choice)
+        if self.without_token:
+            self.without_token.discard(output.choice)
             self.changed.set()
         self._driver.note_output(output, self.link)
 
@@ -47,10 +50,11 @@ class RequestDriver:
     def __init__(self, start: StartRequest, planner: RoutePlanner[Link]) -> None:
         self.context_worker = self.generation_worker = ""
         self.prompt_scores: list[Logprobs] = []
-        self.open_choices = start.outputs  # and the tokens of each so far
-        self.changed = asyncio.Event()  # wakes the driver
+        self.open_choices = start.outputs  # Each choice that has not ended, with its tokens so far.
+        self.changed = asyncio.Event()  # It wakes the driver's task.
         self._loop = asyncio.get_running_loop()
-        self._reader = self._loop.create_future()  # wakes the client, for each token, at less cost than an event
+        # This wakes the reader of the outputs. That happens for each token, and a future costs less than an event.
+        self._reader = self._loop.create_future()
         self._start = start
         self._planner = planner
         self._worker_requests: list[_WorkerRequest] = []
@@ -67,13 +71,13 @@ class RequestDriver:
 
     async def admitted(self) -> None:
         while not self._is_admitted:
-            await self._news()
+            await self._next_update()
 
     async def outputs(self) -> list[TokenOutput]:
         if len(self._unread) > _MAX_OUTPUTS:
             await asyncio.sleep(0)
         while not self._unread and self.open_choices:
-            await self._news()
+            await self._next_update()
         outputs = self._unread[:_MAX_OUTPUTS]
         del self._unread[:_MAX_OUTPUTS]
         return outputs
@@ -88,7 +92,7 @@ class RequestDriver:
             self.changed.set()
 
     def close(self) -> None:
-        if self.open_choices:  # otherwise the driver is about to return
+        if self.open_choices:  # Otherwise the driver's task is about to end by itself.
             self._driver.cancel()
         self._end_worker_requests()
         self._timings.close()
@@ -99,7 +103,7 @@ class RequestDriver:
 
     def note_reuse(self, reuse: Reuse, link: Link) -> None:
         self._timings.reused(reuse)
-        if self._planner.weights is None and link.serving:  # the answer's first token comes with this
+        if self._planner.weights is None and link.serving:  # This notice comes with the answer's first token.
             self._planner.weights = link.serving.format.weights
             self.prompt_scores = reuse.prompt_scores
 
@@ -114,7 +118,7 @@ class RequestDriver:
                 self._planner.expect_answer(link, tokens[:-1])
                 self.changed.set()
 
-    def _news(self) -> asyncio.Future[None]:
+    def _next_update(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
         self._reader = self._loop.create_future()
@@ -128,7 +132,8 @@ class RequestDriver:
         try:
             await self._run_with_failover()
         except asyncio.CancelledError:
-            return  # the task would keep the exception, whose frames would keep this run until a full collection
+            # A cancelled task keeps its exception, whose frames would keep this request alive until a full collection.
+            return
         except RequestError as error:
             self._error = error
         except Exception:
@@ -152,7 +157,7 @@ class RequestDriver:
                     num_losses += 1
                     self._planner.suspects.add(failure.link)
                     self._timings.failed_over()
-                elif error.status != 503:  # the request's own fault; or the fleet's, if its members disagree
+                elif error.status != 503:  # The request is at fault, or with 409 the router and the worker disagree.
                     error.status = 500 if error.status == 409 else error.status
                     break
                 if num_losses > MAX_LOSSES or len(self._planner.avoided) >= MAX_REFUSALS:
@@ -192,17 +197,17 @@ class RequestDriver:
         self._admit(route, placement)
         if placement.num_to_compute > _PREFETCH_TOKENS and self._start.sampling.max_tokens > 1:
             generation.link.send(Prefetch(generation.request_id, context.link.source, context.request_id))
-        await self._until(lambda: context.unheard.isdisjoint(self.open_choices), context, generation)
+        await self._until(lambda: context.without_token.isdisjoint(self.open_choices), context, generation)
 
         # From here on the context worker does not matter: without it, the generation worker recomputes.
         if self.open_choices:
             generation.link.send(Resume(generation.request_id, self._outputs_so_far(), context.link.source))
             self._planner.expect(route, route.generation)
         assert context.link.serving
-        while self.open_choices and not generation.unheard.isdisjoint(self.open_choices):
+        while self.open_choices and not generation.without_token.isdisjoint(self.open_choices):
             try:
                 async with asyncio.timeout(context.link.serving.lease_seconds / 3):
-                    await self._until(lambda: generation.unheard.isdisjoint(self.open_choices), generation)
+                    await self._until(lambda: generation.without_token.isdisjoint(self.open_choices), generation)
             except TimeoutError:
                 context.link.send(Renew(context.request_id))
         if self.open_choices:
@@ -241,7 +246,7 @@ class RequestDriver:
         self._timings.placed(route.mode, first)
 
     async def _until(self, condition: Callable[[], bool], *needed: _WorkerRequest) -> None:
-        """Wait for `condition`, or for the job's end. A visit that is still needed must not fail meanwhile."""
+        """Wait until `condition` holds or the request ends. The attempt fails if one of `needed` fails meanwhile."""
         while self.open_choices and not condition():
             for sent in needed:
                 if sent.error:

@@ -13,35 +13,39 @@ from baton_shared.sampling import Logprobs, Sampling
 class RenderedRequest(Struct, kw_only=True, frozen=True):
     """A rendered request. The prompt is not empty, and with `sampling.max_tokens` it fits the model."""
 
-    id: str  # minted by the router
-    prompt: "array[int]"  # of type "I"
+    id: str  # The router makes it up.
+    prompt: "array[int]"  # Its type code is "I".
     sampling: Sampling
-    chat: Chat | None = None  # what the prompt was rendered from
-    caller_id: str | None = None  # the client's own name for the request
+    chat: Chat | None = None  # What the prompt was rendered from.
+    caller_id: str | None = None  # The client's own name for the request.
     tenant: str = ""
     cache_salt: str = ""
-    priority: int = 0  # lower goes first
+    priority: int = 0  # A lower number goes first.
 
 
 class DispatchedRequest(Protocol):
-    """A job that the fleet has admitted. It outlives the workers that serve it."""
+    """A request that the fleet has admitted. If one of its workers is lost, it goes on with another."""
 
     context_worker: str
     generation_worker: str
-    prompt_scores: list[Logprobs]  # for the prompt's tokens after the first, if asked; known from the first output on
+    # The logprobs of the prompt's tokens after the first, if they were asked for. They come with the first output.
+    prompt_scores: list[Logprobs]
 
     @property
     def num_cached_tokens(self) -> int:
-        """Known likewise. It only ever falls, when a worker has to recompute."""
+        """It is known from the first output on. It falls if a worker has to recompute, and it never rises."""
 
     async def outputs(self) -> list[TokenOutput]:
-        """Wait for new tokens. Empty once every choice has ended. Safe to cancel. Raises `RequestError`."""
+        """Wait for new tokens. The list is empty once every choice has ended.
+
+        It is safe to cancel. It raises `RequestError` if the request has failed.
+        """
 
     def stop(self, choice: int) -> None:
         """End one choice early. No more of its tokens are returned."""
 
     def log_fields(self) -> dict[str, object]:
-        """Its times, reuse and placement, once it is closed."""
+        """The request's timings, reuse and placement, for its log line. Call this after `close`."""
 
     def close(self) -> None:
-        """Free all that the job holds on any worker. The caller always does this, however the job ended."""
+        """Free all that the request holds on any worker. The caller must do this, however the request ended."""

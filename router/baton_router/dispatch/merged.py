@@ -1,4 +1,4 @@
-"""Reads several runs as one, for a request with several prompts."""
+"""Reads several dispatched requests as one, for an HTTP request that has several prompts."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from baton_shared.messages import TokenOutput
 
 
 class MergedRequests:
-    """Has the methods of a `DispatchedRequest`. Choice `c` of run `r` is its choice `r * num_choices + c`."""
+    """It is read like a `DispatchedRequest`. Choice `c` of request `r` becomes choice `r * num_choices + c`."""
 
     def __init__(self, requests: Sequence[DispatchedRequest], num_choices: int) -> None:
         self._requests = requests

@@ -1,4 +1,4 @@
-"""Where a job's time went and why it went where it did, for the metrics and the request's log line."""
+"""Records how long each stage of a request took and how it was placed, for the metrics and its log line."""
 
 from baton_router import metrics
 from baton_router.fleet.link import Link
@@ -38,7 +38,7 @@ class RequestTimings:
         self.num_cached_tokens = min(self.num_cached_tokens, reuse.num_cached_tokens)
         self._stages["queue"] += reuse.queue_seconds
         self._stages["transfer"] += reuse.transfer_seconds
-        if not self._num_output_tokens:  # the first token comes with this
+        if not self._num_output_tokens:  # This notice comes with the first token.
             self._num_peer_tokens = reuse.num_pulled_tokens
             self._first_token = clock.now()
             metrics.FIRST_TOKEN.observe(seconds := self._first_token - self._began)

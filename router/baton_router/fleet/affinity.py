@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 # Each worker has a slot, and a set of workers is an integer with their slots' bits set.
-# Matches list, longest first, a number of blocks and the workers whose match is just that long.
+# Each entry of `Matches` is a number of blocks, and the set of workers whose match is exactly that long.
+# The longest match comes first.
 Matches = list[tuple[int, int]]
 
 _EXPECTATION_TICKS = 10
@@ -14,18 +15,18 @@ _EXPECTATION_TICKS = 10
 class Affinity:
     def __init__(self) -> None:
         self._holders: dict[bytes, int] = {}
-        self._reported: dict[int, set[bytes]] = {}  # by slot
-        self._expected: deque[list[tuple[int, Sequence[bytes]]]] = deque([[]])  # for each recent tick
+        self._reported: dict[int, set[bytes]] = {}  # The hints that each slot has published.
+        self._expected: deque[list[tuple[int, Sequence[bytes]]]] = deque([[]])  # One list for each recent tick.
 
     def match(self, hints: Sequence[bytes]) -> Matches:
-        """A worker's match ends at the last block that it holds. One with windowed layers may lack earlier ones."""
+        """A worker's match ends at the last block that it holds. With windowed layers it may lack earlier blocks."""
         matches = []
         seen, num_blocks = 0, len(hints)
-        for holders, run in groupby(map(self._holders.get, reversed(hints))):
+        for holders, alike in groupby(map(self._holders.get, reversed(hints))):
             if holders and (new := holders & ~seen):
                 matches.append((num_blocks, new))
                 seen |= new
-            num_blocks -= len(list(run))
+            num_blocks -= len(list(alike))
         return matches
 
     def update(self, slot: int, stored: Iterable[bytes], evicted: Iterable[bytes]) -> None:
@@ -41,12 +42,12 @@ class Affinity:
         self.update(slot, hints - reported, reported - hints)
 
     def expect(self, slot: int, hints: Sequence[bytes]) -> None:
-        """Count on a worker to hold these blocks soon, so that a burst of like prompts finds the first of them."""
+        """Assume that a worker will soon hold these blocks, so that similar prompts in a burst can follow the first."""
         self._set(slot, hints)
         self._expected[-1].append((slot, hints))
 
     def withdraw(self, slot: int, hints: Sequence[bytes]) -> None:
-        """Drop an expectation, but for what the worker has confirmed."""
+        """Stop expecting these blocks at a worker. Those that it has published stay."""
         self._clear(slot, set(hints).difference(self._reported.get(slot, ())))
 
     def tick(self) -> None:

@@ -1,4 +1,4 @@
-"""Follows the table in Redis, and keeps the roster in step with it. No request ever waits for this."""
+"""Follows the table in Redis, and keeps the registry in step with it. No request ever waits for this."""
 
 import asyncio
 import logging
@@ -13,8 +13,8 @@ from baton_shared.table import CHANGES_PER_READ, HEARTBEAT_SECONDS, Change, Mode
 
 log = logging.getLogger(__name__)
 
-# Changes are read in batches, since a read costs about as much as a request. Meanwhile the router goes by what it
-# expects of the prompts that it has placed.
+# Changes are read in batches, since a read costs about as much as a request. Between reads, the router assumes that
+# workers hold the prompts that it has sent them.
 BATCH_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
 
@@ -24,8 +24,8 @@ class Discovery:
         self._table = table
         self._registry = registry
         self._model = model
-        self._versions: dict[bytes, int] = {}  # of each worker's mirrored hints
-        self._strangers: set[bytes] = set()  # registered, but not of this fleet
+        self._versions: dict[bytes, int] = {}  # The version of each worker's hints that the mirror has.
+        self._ignored: set[bytes] = set()  # Workers that are registered with another secret or model.
 
     async def run(self) -> None:
         is_reachable = True
@@ -37,7 +37,7 @@ class Discovery:
                     log.info("Redis is reachable")
                 is_reachable = True
                 await self._follow()
-            except (RedisError, ValueError) as error:  # the latter for entries that no worker wrote
+            except (RedisError, ValueError) as error:  # A ValueError comes from an entry that no worker wrote.
                 if is_reachable:
                     log.warning("Waiting for Redis, and serving with the workers already known: %s", error)
                 is_reachable = False
@@ -45,19 +45,20 @@ class Discovery:
 
     async def _follow(self) -> None:
         while True:
-            await self._take_census()
-            next_census = time.monotonic() + HEARTBEAT_SECONDS
-            while time.monotonic() < next_census:
+            await self._sync_workers()
+            next_sync = time.monotonic() + HEARTBEAT_SECONDS
+            while time.monotonic() < next_sync:
                 changes = await self._table.changes(HEARTBEAT_SECONDS)
                 for change in changes:
                     await self._apply(change)
-                if len(changes) < CHANGES_PER_READ:  # or a large fleet's changes would come faster than they are read
+                # After a full batch there is no pause, or a large fleet's changes would come faster than they are read.
+                if len(changes) < CHANGES_PER_READ:
                     await asyncio.sleep(BATCH_SECONDS)
 
-    async def _take_census(self) -> None:
+    async def _sync_workers(self) -> None:
         boot_ids = await self._table.boot_ids()
-        self._strangers &= boot_ids
-        for boot_id in boot_ids - self._strangers - self._versions.keys():
+        self._ignored &= boot_ids
+        for boot_id in boot_ids - self._ignored - self._versions.keys():
             await self._mirror(boot_id)
         # A worker that answers stays, whatever Redis says.
         for boot_id, link in list(self._registry.links.items()):
@@ -71,27 +72,27 @@ class Discovery:
             self._versions[change.boot_id] = change.version
             slot = self._registry.links[change.boot_id].slot
             self._registry.view.affinity.update(slot, split_hints(change.stored), split_hints(change.evicted))
-        elif (version is None or version < change.version) and change.boot_id not in self._strangers:
+        elif (version is None or version < change.version) and change.boot_id not in self._ignored:
             await self._mirror(change.boot_id)
 
     async def _mirror(self, boot_id: bytes) -> None:
-        if boot_id in self._registry.links or await self._meet(boot_id):
+        if boot_id in self._registry.links or await self._add_worker(boot_id):
             self._versions[boot_id], hints = await self._table.snapshot(boot_id)
             self._registry.view.affinity.replace(self._registry.links[boot_id].slot, hints)
 
-    async def _meet(self, boot_id: bytes) -> bool:
+    async def _add_worker(self, boot_id: bytes) -> bool:
         try:
             registration = await self._table.registration(boot_id)
         except SignatureError as error:
             log.warning("Ignoring a worker whose registration is refused: %s", error.reason)
-            self._strangers.add(boot_id)
+            self._ignored.add(boot_id)
             return False
         if registration is None:
             return False
         if not registration.model.serves(self._model):
             reason = differences(registration.model, self._model)
             log.warning("Ignoring worker %s: it differs from this router in %s", registration.name, reason)
-            self._strangers.add(boot_id)
+            self._ignored.add(boot_id)
             return False
         self._registry.add(registration)
         return True

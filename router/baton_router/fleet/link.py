@@ -31,7 +31,7 @@ from baton_shared.table import Registration
 
 log = logging.getLogger(__name__)
 
-SILENT_TICKS = 5  # a worker that says nothing for this many ticks of about a second is frozen or cut off
+SILENT_TICKS = 5  # A worker that is silent for this many ticks, of about a second each, is frozen or cut off.
 _CONNECT_SECONDS = 3.0
 _CLOSE_SECONDS = 0.1
 _RETRY_SECONDS = (0.02, 0.1, 0.25, 0.5)
@@ -39,12 +39,12 @@ _FRAMES = msgspec.msgpack.Decoder(Frame)
 
 
 class PendingCommand:
-    """One request's stay on one worker. `changed` is set whenever it is accepted or fails."""
+    """A request, reset or drain that was sent to a worker. `changed` is set when it is accepted or fails."""
 
     def __init__(self, request_id: str, changed: asyncio.Event, num_tokens: int = 0, num_sequences: int = 0) -> None:
         self.request_id = request_id
         self.changed = changed
-        self.num_tokens = num_tokens  # its load, which the worker's status includes only once it is accepted
+        self.num_tokens = num_tokens  # Its load. The worker's status includes this only once it is accepted.
         self.num_sequences = num_sequences
         self.is_accepted = False
         self.error: RequestError | None = None
@@ -62,7 +62,7 @@ class Link(WorkerState):
     def __init__(self, registration: Registration, slot: int, on_change: Callable[[], None]) -> None:
         super().__init__(registration.name, registration.role, slot)
         self.source = Source(registration.url, registration.boot_id)
-        self.is_replaced = False  # another boot answers at its address
+        self.is_replaced = False  # Whether a restarted or different worker now answers at this address.
         self._on_change = on_change
         self._pending_commands: dict[str, PendingCommand] = {}
         self._unaccepted: set[PendingCommand] = set()
@@ -99,18 +99,18 @@ class Link(WorkerState):
         """Keep connected, until cancelled."""
         num_failures = 0
         while not self.is_replaced:
-            cause = None  # stays so if the router lets go, which is no news
+            cause = None  # It stays None if the router itself ends the link, which needs no warning.
             try:
                 cause = await self._serve_connection(session, keyring)
             except (aiohttp.ClientError, OSError, SignatureError, msgspec.DecodeError) as error:
                 cause = str(error) or "it does not answer"
             finally:
                 num_failures = 1 if self.status else num_failures + 1
-                self._lose(cause or "the router let go of it", is_news=cause is not None and num_failures == 1)
+                self._lose(cause or "the router let go of it", should_warn=cause is not None and num_failures == 1)
             await asyncio.sleep(_RETRY_SECONDS[min(num_failures, len(_RETRY_SECONDS)) - 1])
 
     async def _serve_connection(self, session: aiohttp.ClientSession, keyring: Keyring) -> str:
-        """Returns why the worker ended the connection."""
+        """Connect, and exchange commands and frames until the worker ends the connection. Returns its reason."""
         async with asyncio.timeout(_CONNECT_SECONDS):
             socket = await session.ws_connect(f"{self.source.url}/relay", max_msg_size=MAX_MESSAGE_BYTES)
         envelope, replies = seal_question(keyring, self.source.boot_id, msgspec.msgpack.encode(Open()))
@@ -123,7 +123,7 @@ class Link(WorkerState):
         finally:
             self._deadline = None
             sender.cancel()
-            with suppress(TimeoutError):  # a frozen worker must not hold up the failover of its requests
+            with suppress(TimeoutError):  # A frozen worker must not hold up the failover of its requests.
                 await asyncio.wait_for(socket.close(), _CLOSE_SECONDS)
         self.is_replaced = message.extra == "misaddressed"
         return f"it closed the connection: {message.extra!r}" if message.extra else "the connection closed"
@@ -135,7 +135,7 @@ class Link(WorkerState):
                 body = msgspec.msgpack.encode(await self.next_command())
                 envelope = seal_envelope(keyring, self.source.boot_id, body)
         except ConnectionError:
-            pass  # the receiving side sees it too
+            pass  # The task that receives frames sees this too, and handles it.
 
     def receive(self, frame: Frame) -> None:
         """Pass a frame's notices and tokens to their requests, and take in the worker's status."""
@@ -168,8 +168,8 @@ class Link(WorkerState):
             return
         pending.changed.set()
 
-    def _lose(self, cause: str, is_news: bool) -> None:
-        if is_news and (self._pending_commands or not self.status or self.status.state != "draining"):
+    def _lose(self, cause: str, should_warn: bool) -> None:
+        if should_warn and (self._pending_commands or not self.status or self.status.state != "draining"):
             log.warning("Worker %s is out of reach: %s", self.name, cause)
         for pending in self._pending_commands.values():
             pending.error = RequestError(f"Worker {self.name} was lost: {cause}.", status=502)

@@ -16,7 +16,7 @@ TICK_SECONDS = 1.0
 
 class WorkerRegistry:
     def __init__(self, session: aiohttp.ClientSession, keyring: Keyring) -> None:
-        self.links: dict[bytes, Link] = {}  # by boot id
+        self.links: dict[bytes, Link] = {}  # By boot id.
         self.view: FleetView[Link] = FleetView()
         self.has_had_workers = asyncio.Event()
         self._session = session

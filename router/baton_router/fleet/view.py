@@ -19,10 +19,10 @@ class WorkerState:
         self.name = name
         self.role = role
         self.slot = slot
-        self.status: Status | None = None  # None while the worker is out of reach
+        self.status: Status | None = None  # It is None while the worker is out of reach.
         self.serving: Serving | None = None
 
-        # The worker's last word on its load, plus what has been sent to it since.
+        # The load that the worker last reported, plus what has been sent to it since.
         self.queued_tokens = 0
         self.num_sequences = 0
         self.compute_rate: float | None = None
@@ -42,7 +42,7 @@ M = TypeVar("M", bound=WorkerState)
 
 
 class Cohort(Struct, Generic[M], frozen=True):
-    """Ready workers that can exchange blocks. A fleet has one, except while new weights roll out."""
+    """Ready workers that can exchange blocks. A fleet has one cohort, except while new weights roll out."""
 
     format: CacheFormat
     context: Group[M]
@@ -54,7 +54,8 @@ class FleetView(Generic[M]):
     def __init__(self) -> None:
         self.affinity = Affinity()
         self.cohorts: list[Cohort[M]] = []
-        self.max_model_len: int | None = None  # the least of the ready workers', so that any of them can take over
+        # The smallest limit among the ready workers, so that any of them can take a request over.
+        self.max_model_len: int | None = None
 
     def regroup(self, members: Iterable[M]) -> None:
         """Called whenever a worker's state changes."""

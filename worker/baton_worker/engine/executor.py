@@ -1,4 +1,4 @@
-"""Runs steps in the model's thread, one behind the other, and measures them."""
+"""Runs steps in the model's thread, one after another, and measures how long they take."""
 
 import asyncio
 from concurrent.futures import Executor, Future
@@ -20,11 +20,11 @@ class StepExecutor:
         self._thread = thread
 
     def launch(self, step: Step, after: Launch | None = None) -> Launch:
-        """With `after`, each of the step's spans is the token that this earlier step draws."""
+        """Queue a step. If it was scheduled ahead, `after` is the step before it, which draws its input tokens."""
         return self._thread.submit(self._run, step, after)
 
     async def results(self, step: Step, launch: Launch) -> list[Result]:
-        """Wait for the oldest step that was launched."""
+        """Wait for a step to end. Steps must be awaited in the order in which they were launched."""
         began = clock.now()
         self.watchdog.begin(step)
         try:
@@ -34,12 +34,13 @@ class StepExecutor:
             self.watchdog.end(seconds)
         num_tokens = sum(len(span.token_ids) for span in step.spans)
         metrics.COMPUTED_TOKENS.inc(num_tokens)
+        # Only a step that computes at least a block of prompt tokens tells how fast prompts are computed.
         if num_tokens - len(step.spans) >= self._runner.kinds[0].block_size:
             self.rate.add(num_tokens, seconds)
         return results
 
     async def touch_ahead(self, num_used: int) -> bool:
-        """A moment's work for a worker that has no step to run. False if there is none left."""
+        """Use an idle moment to have the host supply one page of the pool in advance. False if it has enough."""
         if not (shared := self._runner.shared):
             return False
         return await asyncio.wrap_future(self._thread.submit(shared.touch_ahead, num_used))

@@ -1,4 +1,4 @@
-"""The step loop: schedule, run, record, tell the routers."""
+"""The engine's loop: schedule a step, run it, record its results, and send the new tokens to the routers."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ from baton_worker.transfer.tcp import Transport
 
 log = logging.getLogger(__name__)
 
-# So many in a row mean a broken device rather than a bad request. The worker exits, to be started afresh.
+# This many failures in a row point to a broken device, not to a bad request. The worker then exits, to be restarted.
 MAX_FAILED_STEPS = 10
 
 
@@ -57,7 +57,11 @@ class Engine:
     def submit(
         self, request: EngineRequest, outputs: dict[int, list[int]], source: Source | None, num_at_source: int | None
     ) -> None:
-        """Run a request's choices from `outputs` on. `num_at_source` is None in a hand-off, where that is all."""
+        """Give the scheduler a sequence for each open choice. `outputs` holds the tokens that each has so far.
+
+        `num_at_source` is how many tokens can be pulled from `source`. It is None in a hand-off, where the source has
+        every token but the newest.
+        """
         request.end_prefetch()
         request.waiting_since = clock.now()
         request.choices &= outputs.keys()
@@ -113,7 +117,7 @@ class Engine:
                 self._begin(self.requests[sequence.request_id], sequence)
             if plan.sequences:
                 await self._step(plan)
-            elif self.scheduler.waiting and self.leases:  # leases are all that is in the way
+            elif self.scheduler.waiting and self.leases:  # Only leased blocks keep the waiting sequences out.
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._has_work.wait(), GRACE_SECONDS / 4)
                 self.leases.revoke_oldest()
@@ -129,7 +133,10 @@ class Engine:
             self._pulls[sequence] = asyncio.create_task(self._pull(request, sequence))
 
     async def _step(self, first: Plan) -> None:
-        """Run a plan, and then for as long as possible the next one while this thread deals with the last."""
+        """Run a plan, and then each following plan that can be scheduled ahead.
+
+        The model's thread runs such a step while the event loop still records the results of the step before it.
+        """
         self._apply_grammars(first)
         plan: Plan | None = first
         launch = self.executor.launch(first.step)
@@ -142,7 +149,7 @@ class Engine:
                 self._num_failed_steps += 1
                 if self._num_failed_steps >= MAX_FAILED_STEPS:
                     raise
-                log.exception("A step failed")  # and so does the one ahead, before it writes anything
+                log.exception("A step failed")  # A step scheduled ahead fails too, before it writes anything.
                 self.scheduler.abandon(plan)
                 for sequence in plan.sequences:
                     self.fail(sequence.request_id, RequestError("The model failed on this request.", status=500))

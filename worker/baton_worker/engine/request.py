@@ -16,22 +16,22 @@ class EngineRequest:
     def __init__(self, start: StartRequest, outbox: Outbox) -> None:
         self.start = start
         self.outbox = outbox
-        self.choices = set(start.outputs)  # those that are open
-        self.sequences: dict[int, Sequence] = {}  # for each of them, once the request is submitted
+        self.choices = set(start.outputs)  # The choices that have not ended.
+        self.sequences: dict[int, Sequence] = {}  # One for each open choice, once the request is submitted.
         self.grammar: Matcher | None = None
         self.matchers: dict[int, Matcher] = {}
-        self.may_commit = True  # until the cache is reset
+        self.may_commit = True  # Whether its blocks may enter the cache. A reset of the cache ends that.
         self.preparation: asyncio.Task[None] | None = None
         self.prefetch: asyncio.Task[None] | None = None
 
         self.waiting_since = self._arrived = clock.now()
-        self.queue_seconds: float | None = None  # set when its first sequence starts to run
+        self.queue_seconds: float | None = None  # It is set when the first sequence is admitted.
         self.transfer_seconds = 0.0
-        self._reuse: Reuse | None = None  # as first reported, but for the count of cached tokens
+        self._reuse: Reuse | None = None  # The first report. Its count of cached tokens is kept up to date.
         self._num_output_tokens = 0
 
     def report(self, sequence: Sequence, logprobs: Logprobs | None) -> TokenOutput:
-        """Tell the router of a sequence's new token."""
+        """Send the router a sequence's new token, and before it any change in how much of the prompt was reused."""
         request_id, num_cached = self.start.request_id, sequence.num_cached_tokens
         if self._reuse is None:
             num_pulled = max(0, num_cached - sequence.num_local)

@@ -5,11 +5,11 @@ from baton_worker.engine.step import Step
 MIN_STALL_SECONDS = 5.0
 _FIRST_STEP_SECONDS = 300.0
 _STALL_FACTOR = 5
-_ATTENTION_TOKENS = 2048  # attending to about this many tokens costs as much as the rest of a token's work
+_ATTENTION_TOKENS = 2048  # Attending to about this many tokens costs as much as the rest of a token's work.
 
 
 class Watchdog:
-    """Tells a step that hangs from one that is merely large, by the steps before it.
+    """Compares a step with the earlier ones, to tell whether it hangs or is merely large.
 
     It counts ticks and reads no clock, so time in which the whole process was suspended does not count.
     """

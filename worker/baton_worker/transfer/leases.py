@@ -1,6 +1,7 @@
 """Keeps a finished context phase's blocks from eviction until the generation worker has pulled them.
 
-A lease only pins blocks. They are pulled by path, so a lease that ends early costs at most a recomputation.
+A lease does nothing but pin blocks. A puller asks for blocks by their content and not by their lease, so a lease that
+ends early costs at most a recomputation.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from baton_worker.cache.block_table import BlockTable
 
-# Under pressure a lease may be revoked, but not before its puller has had this long.
+# When waiting sequences need the room, a lease may be revoked, but only once it is this old.
 GRACE_SECONDS = 1.0
 
 
@@ -25,7 +26,7 @@ class Leases:
     def __init__(self, seconds: float, on_release: Callable[[], None]) -> None:
         self.seconds = seconds
         self._on_release = on_release
-        self._leases: dict[str, _Lease] = {}  # by request id, oldest first
+        self._leases: dict[str, _Lease] = {}  # By request id, the oldest first.
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._leases

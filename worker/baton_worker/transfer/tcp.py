@@ -1,4 +1,4 @@
-"""Both ends of moving blocks between workers: an envelope in a POST, answered by authenticated frames."""
+"""Moves blocks between workers over TCP. One worker posts an envelope, and the other answers with signed frames."""
 
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -14,7 +14,7 @@ from baton_shared.signing import MAC_BYTES, Keyring, Replies, SignatureError, se
 
 log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 5.0  # a peer that sends nothing for this long is given up on
+SILENCE_SECONDS = 5.0  # A transfer is abandoned if the peer sends nothing for this long.
 _LENGTH_BYTES = 4
 
 
@@ -57,14 +57,15 @@ class Peers:
                         raise SignatureError("altered")
                     if body := replies.verify(await response.content.readexactly(length)):
                         yield body
-                await response.read()  # to its end, so that the connection is used again
+                await response.read()  # The connection is reused only if the response is read to its end.
         except (aiohttp.ClientError, EOFError, TimeoutError, SignatureError) as error:
             log.warning("A transfer from %s broke off: %r", source.url, error)
 
 
 async def answer(request: web.Request, replies: Replies, bodies: AsyncIterator[bytes]) -> web.StreamResponse:
-    """The answering end. Each frame has its length in front, and a length of zero ends the answer.
-    An empty body only says that the worker is still at it.
+    """Send the answer to a peer's question.
+
+    Each frame has its length in front, and a length of zero ends the answer. A frame with no body is a keep-alive.
     """
     response = web.StreamResponse()
     await response.prepare(request)
