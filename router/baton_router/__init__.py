@@ -1,1 +1,1 @@
-"""The router: public APIs in, tokens back out as text."""
+"""The router: it serves the public APIs, sends requests to workers, and turns their tokens back into text."""

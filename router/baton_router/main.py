@@ -13,6 +13,7 @@ from aiohttp import web
 
 from baton_router.admin import console
 from baton_router.admin.routes import AdminRoutes
+from baton_router.aiohttp_internals import close_connections
 from baton_router.apis.routes import add_routes
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.fleet.discovery import Discovery
@@ -26,10 +27,12 @@ from baton_shared.signing import Keyring
 
 log = logging.getLogger(__name__)
 
-_MEETING_SECONDS = 1.0
-# While a thread renders a large prompt, the event loop waits this long for the GIL after each system call.
+_DISCOVERY_WAIT_SECONDS = 1.0
+# Python's thread switch interval. While a thread renders a large prompt, the event loop has to wait this long for the
+# GIL after each system call, so it is set well below the default.
 _SWITCH_SECONDS = 0.0005
-# Between two collections. With Python's default, most would look at requests that are about to end anyway.
+# How many new objects trigger a garbage collection. With Python's much lower default, most collections would only look
+# at requests that are about to end anyway.
 _YOUNG_OBJECTS = 10_000
 
 
@@ -64,17 +67,18 @@ async def _serve(
             redis=redis,
             keyring=keyring,
         )
-        duties = [registry.run(), Discovery(table.TableReader(redis, keyring), registry, model).run()]
+        loops = [registry.run(), Discovery(table.TableReader(redis, keyring), registry, model).run()]
         if settings.api_keys_file:
-            duties.append(tenants.keep_reloading())
-        tasks = [asyncio.create_task(duty) for duty in duties]
+            loops.append(tenants.keep_reloading())
+        tasks = [asyncio.create_task(loop) for loop in loops]
         exits.push_async_callback(network.cancel, tasks)
         listener = None
         if descriptor := os.environ.get(LISTENER_VARIABLE):
             listener = socket.socket(fileno=int(descriptor))
-            # Until this process has met the workers, it would refuse requests that the others can serve.
+            # Other router processes share this socket. Wait until this one knows some workers, or it would refuse
+            # requests that the other processes can serve.
             with suppress(TimeoutError):
-                await asyncio.wait_for(registry.has_had_workers.wait(), _MEETING_SECONDS)
+                await asyncio.wait_for(registry.has_had_workers.wait(), _DISCOVERY_WAIT_SECONDS)
         async with network.listening(app, settings, settings.port, listener) as runner:
 
             async def drain() -> None:
@@ -83,10 +87,8 @@ async def _serve(
                 admin.is_draining = True
                 for site in runner.sites:
                     await site.stop()
-                assert runner.server
-                await asyncio.sleep(0)  # requests that have already arrived begin
-                runner.server.pre_shutdown()
-                await runner.server.shutdown(settings.drain_seconds)
+                await asyncio.sleep(0)  # let the handlers of requests that have already arrived start
+                await close_connections(runner, settings.drain_seconds)
 
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)

@@ -12,23 +12,25 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 _REPLIES = Counter("baton_http_replies", "Replies of the public APIs. 499 is a hang-up.", ["route", "status"])
 GUARD_REFUSALS = Counter("baton_guard_refusals", "Requests refused for their template controls.")
-_PLACEMENTS = Counter("baton_placements", "Jobs placed, by whether their phases were on separate workers.", ["mode"])
-FAILOVERS = Counter("baton_failovers", "Jobs that were placed again because their worker was lost or failed.")
+_PLACEMENTS = Counter(
+    "baton_placements", "Requests placed, by whether their phases were on separate workers.", ["mode"]
+)
+FAILOVERS = Counter("baton_failovers", "Requests that were placed again because their worker was lost or failed.")
 READY_WORKERS = Gauge(
-    "baton_ready_workers", "Workers that this router can place jobs on.", ["phase"], multiprocess_mode="mostrecent"
+    "baton_ready_workers", "Workers that this router can place requests on.", ["phase"], multiprocess_mode="mostrecent"
 )
 
-PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of jobs that produced output.")
+PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of requests that produced output.")
 OUTPUT_TOKENS = Counter("baton_output_tokens", "Generated tokens.")
 _CACHED_TOKENS = Counter("baton_cached_tokens", "Prompt tokens that no worker had to compute.", ["source"])
 LOCAL_TOKENS, PEER_TOKENS = (_CACHED_TOKENS.labels(source) for source in ("local", "peer"))
 
-FIRST_TOKEN = Histogram("baton_first_token_seconds", "From placing a job to its first token.", buckets=_SECONDS)
-TOKEN_GAP = Histogram("baton_token_gap_seconds", "Between two tokens of a job, for one in eight.", buckets=_SECONDS)
+FIRST_TOKEN = Histogram("baton_first_token_seconds", "From placing a request to its first token.", buckets=_SECONDS)
+TOKEN_GAP = Histogram("baton_token_gap_seconds", "Between two tokens of a request, for one in eight.", buckets=_SECONDS)
 _STAGE = Histogram("baton_stage_seconds", "A request's time in each stage.", ["stage"], buckets=_SECONDS)
 STAGES = {stage: _STAGE.labels(stage) for stage in ("render", "queue", "context", "transfer", "generation")}
 
-# Looking a series up by its labels costs more than counting in it.
+# Finding a series by its labels costs more than incrementing it, so the look-ups are cached.
 replies = cache(_REPLIES.labels)
 placements = cache(_PLACEMENTS.labels)
 

@@ -1,4 +1,4 @@
-"""The routes for operators and their machines: health, metrics and /admin."""
+"""The routes for operators and monitoring: health, readiness, metrics and /admin."""
 
 from typing import TypeVar
 
@@ -38,13 +38,13 @@ class AdminRoutes:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get("/health", _answering(self._health)),
-            web.get("/ready", _answering(self._ready)),
-            web.get("/metrics", _answering(self._metrics)),
-            web.get("/admin/fleet", _answering(self._fleet)),
-            web.post("/admin/cache/reset", _answering(self._reset_cache)),
-            web.post("/admin/drain", _answering(self._drain)),
-            web.post("/admin/scale", _answering(self._scale)),
+            web.get("/health", _with_error_responses(self._health)),
+            web.get("/ready", _with_error_responses(self._ready)),
+            web.get("/metrics", _with_error_responses(self._metrics)),
+            web.get("/admin/fleet", _with_error_responses(self._fleet)),
+            web.post("/admin/cache/reset", _with_error_responses(self._reset_cache)),
+            web.post("/admin/drain", _with_error_responses(self._drain)),
+            web.post("/admin/scale", _with_error_responses(self._scale)),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -95,7 +95,9 @@ async def _read(request: web.Request, shape: type[Body], example: str) -> Body:
         raise RequestError(f"{error.message} Send {example}.", param=error.param) from error
 
 
-def _answering(handler: Handler) -> Handler:
+def _with_error_responses(handler: Handler) -> Handler:
+    """Wrap a handler, so that a `RequestError` becomes an error response."""
+
     async def answer(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)

@@ -1,4 +1,4 @@
-"""Passes a wish for more or fewer workers to the `baton up` that started this router: a line of JSON each way."""
+"""Asks the `baton up` that started this router for more or fewer workers. Each side sends one line of JSON."""
 
 import asyncio
 import os
@@ -16,12 +16,16 @@ MAX_WORKERS = 64  # in one role, on one host
 
 
 class Scale(Struct, forbid_unknown_fields=True):
+    """Asks for `count` workers in a role."""
+
     role: Role
     count: Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 
 
 class Scaled(Struct):
-    workers: list[str] = []  # all that have the role now
+    """The answer of `baton up` to a `Scale`."""
+
+    workers: list[str] = []  # the names of all workers that now have the role
     refusal: str | None = None
 
 

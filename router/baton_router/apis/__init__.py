@@ -1,1 +1,1 @@
-"""The public APIs. Each adapts its request to the one internal request, and formats the one stream of deltas."""
+"""The public APIs. Each converts its body to a `ParsedRequest`, and formats a `RequestOutput` as its reply."""

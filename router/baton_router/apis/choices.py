@@ -60,6 +60,8 @@ class ChoicesBody(Body, kw_only=True):
 
 
 class ChoicesReply(ABC):
+    """The parts of a `Reply` that both APIs share. A subclass formats a single choice."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]

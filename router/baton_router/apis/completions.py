@@ -1,4 +1,4 @@
-"""OpenAI's Completions: prompts that are continued as they are, and scored."""
+"""OpenAI's Completions API, which continues prompts without a chat template and can return their logprobs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +10,14 @@ from baton_router.apis.http_request import HttpRequest
 from baton_router.apis.logprobs import finite
 from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import MAX_CHOICES, Count, NumLogprobs, ParsedRequest, Texts
+from baton_router.intake.request import MAX_CHOICES, Count, NumLogprobs, ParsedRequest, RawPrompts
 from baton_router.output.detokenizer import Detokenizer
 from baton_router.output.events import Text
 from baton_router.output.request_output import Delta, Finish, RequestOutput
 from baton_shared.errors import RequestError
 from baton_shared.sampling import Logprobs
 
-_Scored = list[tuple[int, Logprobs | None]]  # token ids; only a prompt's first has no logprobs
+_Scored = list[tuple[int, Logprobs | None]]  # token ids with their logprobs; a prompt's first token has none
 
 
 class CompletionsBody(ChoicesBody, kw_only=True):
@@ -40,18 +40,18 @@ class CompletionsBody(ChoicesBody, kw_only=True):
 async def create(http: HttpRequest) -> web.StreamResponse:
     body = await http.read(CompletionsBody)
     model = http.service.served_name(body.model)
-    texts = body.texts(body.prompts(), body.add_special_tokens)
-    output = await http.service.start(_adapt(body, texts), http.info)
-    return await http.deliver(output, _Reply(http, body, model, output, texts), stream=body.stream)
+    raw_prompts = body.raw_prompts(body.prompts(), body.add_special_tokens)
+    output = await http.service.start(_adapt(body, raw_prompts), http.info)
+    return await http.deliver(output, _Reply(http, body, model, output, raw_prompts), stream=body.stream)
 
 
-def _adapt(body: CompletionsBody, texts: Texts) -> ParsedRequest:
-    if len(texts.prompts) * body.num_choices() > MAX_CHOICES:
+def _adapt(body: CompletionsBody, raw_prompts: RawPrompts) -> ParsedRequest:
+    if len(raw_prompts.prompts) * body.num_choices() > MAX_CHOICES:
         raise RequestError(f"Prompts times n is more than {MAX_CHOICES}. Send several requests.", param="prompt")
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens may be 0 only with echo.", param="max_tokens")
     return ParsedRequest(
-        source=texts,
+        source=raw_prompts,
         options=body,
         max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # a worker always draws one; the reply drops it
         num_choices=body.num_choices(),
@@ -67,13 +67,13 @@ class _Reply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, http: HttpRequest, body: CompletionsBody, model: str, output: RequestOutput, texts: Texts
+        self, http: HttpRequest, body: CompletionsBody, model: str, output: RequestOutput, raw_prompts: RawPrompts
     ) -> None:
         super().__init__(http, body, model, output)
         self._body = body
-        self._texts = texts
+        self._raw_prompts = raw_prompts
         self._renderer = http.service.renderer
-        self._offsets: dict[int, int] = {}  # of the next token of each choice that has begun
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, its next token's offset in the text
         self._readers: dict[int, Detokenizer] = {}
 
     def _chunk_choice(self, delta: Delta) -> dict[str, Any]:
@@ -88,7 +88,9 @@ class _Reply(ChoicesReply):
 
         index = delta.choice // self._body.num_choices()
         prompt = self._output.rendered_requests[index].prompt.tolist()
-        echo, shown_ids = self._echo(self._texts.prompts[index], prompt) if self._body.echo else ("", frozenset[int]())
+        echo, shown_ids = (
+            self._echo(self._raw_prompts.prompts[index], prompt) if self._body.echo else ("", frozenset[int]())
+        )
         self._offsets[delta.choice] = 0
         self._readers[delta.choice] = Detokenizer(
             self._vocabulary, self._renderer.special_ids, shown_ids, continues=not self._body.echo
@@ -102,7 +104,10 @@ class _Reply(ChoicesReply):
         return choice | {"prompt_token_ids": prompt} if self._with_token_ids else choice
 
     def _echo(self, given: str | list[int], prompt: list[int]) -> tuple[str, frozenset[int]]:
-        """The prompt's text, and the special tokens that it spells out: not those that the tokenizer added."""
+        """Return the prompt's text, and the ids of the special tokens that appear in that text.
+
+        Special tokens that the tokenizer added, such as BOS, are not among them.
+        """
         text = given if isinstance(given, str) else self._renderer.decode(given, skip_special_tokens=False)
         special_ids = self._renderer.special_ids.intersection(prompt)
         return text, frozenset(token_id for token_id in special_ids if self._vocabulary.label(token_id) in text)
@@ -122,7 +127,10 @@ class _Reply(ChoicesReply):
         }
 
     def _alternatives(self, token_id: int, logprobs: Logprobs) -> dict[str, float]:
-        """The token itself is always among them. Of two tokens that read alike, the likelier stands."""
+        """The top logprobs by token text, always including the chosen token.
+
+        If two tokens have the same text, the more likely one is kept.
+        """
         alternatives: dict[str, float] = {}
         for other_id, logprob in (*logprobs.top, (token_id, logprobs.chosen)):
             alternatives.setdefault(self._vocabulary.label(other_id), finite(logprob))

@@ -1,4 +1,4 @@
-"""A refusal in the shape, and in the words, that each vendor's clients expect."""
+"""Formats an error with the JSON shape and the wording that each vendor's clients expect."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,7 @@
 """The fields that several APIs' bodies share.
 
-A field that no body declares is taken to be advisory, and is accepted. One that is known to change the answer and
-that Baton cannot honour is declared as `Unsupported`.
+A field that no body declares is accepted and ignored, on the assumption that it is only a hint. A field that is known
+to change the answer, and that Baton does not implement, is declared as `Unsupported` so that it is refused.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from baton_router.intake.body import Unsupported
-from baton_router.intake.request import Conversation, Options, Texts
+from baton_router.intake.request import Conversation, RawPrompts, RequestOptions
 from baton_shared.errors import RequestError
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -21,7 +21,7 @@ class _Guided(Unsupported):
     advice = "Use response_format with a JSON schema, or tool_choice"
 
 
-class Body(Options, kw_only=True):
+class Body(RequestOptions, kw_only=True):
     model: Annotated[str, Meta(max_length=1024)] | None = None
     stream: bool | None = None
 
@@ -61,15 +61,15 @@ class Body(Options, kw_only=True):
             injected=injected,
         )
 
-    def texts(self, prompts: Sequence[str | list[int]], add_special_tokens: bool | None) -> Texts:
+    def raw_prompts(self, prompts: Sequence[str | list[int]], add_special_tokens: bool | None) -> RawPrompts:
         if self.chat_template or self.chat_template_kwargs:
             param = "chat_template" if self.chat_template else "chat_template_kwargs"
             raise RequestError(f"A bare prompt goes through no template. Remove {param}.", param=param)
-        return Texts(prompts, add_special_tokens is not False)
+        return RawPrompts(prompts, add_special_tokens is not False)
 
 
 class SchemaFormat(Struct):
-    """A form for the answer, as Responses and Messages spell it."""
+    """The requested format of the answer, in the shape that the Responses and Messages APIs use."""
 
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
@@ -83,7 +83,7 @@ class SchemaFormat(Struct):
 
 
 def thinking_controls(enabled: bool) -> dict[str, Any]:
-    """Templates know this switch by either name."""
+    """The controls that turn reasoning on or off. Templates differ in which of the two names they read."""
     return {"enable_thinking": enabled, "thinking": enabled}
 
 

@@ -1,17 +1,17 @@
-"""One HTTP request and its reply: reads the body, and delivers an answer whole or as server-sent events."""
+"""One HTTP request and its reply: reads the body, and sends the output whole or as server-sent events."""
 
 import asyncio
 import logging
 import traceback
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import StreamWriter
 
 from baton_router import metrics
+from baton_router.aiohttp_internals import EventStream
 from baton_router.intake import body
-from baton_router.intake.service import RequestInfo, Service
+from baton_router.intake.service import IntakeService, RequestInfo
 from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import GuardError, RequestError
 from baton_shared.request_log import log_request, milliseconds
@@ -21,24 +21,23 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _encode = msgspec.json.Encoder().encode
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Reply(Protocol):
-    """An API's format for one answer."""
+    """Formats one request's output for one API."""
 
     async def whole(self, totals: list[Delta]) -> object:
-        """The unstreamed reply, from one delta for each choice."""
+        """The body of a reply that is not streamed. `totals` has one delta for each choice, with all of its output."""
 
     def step(self, deltas: list[Delta]) -> bytes:
-        """The events for one engine step, after any that open the stream."""
+        """The events for one engine step. The first call also returns the events that open the stream."""
 
     async def end(self) -> bytes: ...
 
     def keep_alive(self) -> bytes: ...
 
     def failure(self, error: RequestError) -> bytes:
-        """The events that end a stream which has begun, such that the API's client raises."""
+        """The events that end a stream after an error, in a form that makes the API's client raise."""
 
 
 def data_event(data: object) -> bytes:
@@ -53,12 +52,10 @@ def json_response(data: object, status: int = 200, headers: dict[str, str] | Non
     return web.Response(body=_encode(data), status=status, headers=headers, content_type="application/json")
 
 
-class _EventStream(web.StreamResponse):
-    _send_headers_immediately = False  # they leave in one packet with the first events
-
-
 class HttpRequest:
-    def __init__(self, raw: web.Request, service: Service, info: RequestInfo) -> None:
+    """A request as an API's handler gets it. It also collects the reply's headers and what the log needs."""
+
+    def __init__(self, raw: web.Request, service: IntakeService, info: RequestInfo) -> None:
         self.raw = raw
         self.service = service
         self.info = info
@@ -75,7 +72,7 @@ class HttpRequest:
         return json_response(data, headers=self.headers)
 
     async def deliver(self, output: RequestOutput, reply: Reply, *, stream: bool | None) -> web.StreamResponse:
-        """Closes the answer, also when a hang-up cancels this."""
+        """Send the output to the client. It is always closed afterwards, even if a disconnect cancels this task."""
         self.output = output
         try:
             if stream:
@@ -87,6 +84,7 @@ class HttpRequest:
         return self.respond(await reply.whole(totals))
 
     def as_request_error(self, error: Exception) -> RequestError:
+        """Record the error that ends this request. An unexpected exception is logged, and becomes a 500."""
         if not isinstance(error, RequestError):
             # An exception's own message may quote the prompt, which must not reach the log.
             stack = "".join(traceback.format_tb(error.__traceback__))
@@ -110,7 +108,7 @@ class HttpRequest:
 
     async def _stream(self, output: RequestOutput, reply: Reply) -> web.StreamResponse:
         # Headers wait for the first token or keep-alive, so that until then a failure has its own HTTP status.
-        response = _EventStream(headers=_STREAM_HEADERS)
+        response = EventStream(self.raw)
         try:
             last = await self._write_steps(response, output, reply)
             last += await reply.end()
@@ -127,12 +125,15 @@ class HttpRequest:
             pass
         return response
 
-    async def _write_steps(self, response: web.StreamResponse, output: RequestOutput, reply: Reply) -> bytes:
-        """Write each step's events at once. Those of the last step are returned, to leave with the stream's end."""
-        writer = cast(StreamWriter, self.raw.writer)
+    async def _write_steps(self, response: EventStream, output: RequestOutput, reply: Reply) -> bytes:
+        """Write each step's events as soon as they exist.
+
+        The last step's events are returned instead, so that they are sent in one write with the end of the stream.
+        """
         while True:
             silent = True
-            # One timer for all the steps of an interval: a timer for each would cost more than its token.
+            # One timer covers all the steps of a keep-alive interval, because a timer for each step would cost more
+            # than handling the step's token.
             try:
                 async with asyncio.timeout(self.service.settings.keep_alive_seconds):
                     while True:
@@ -143,16 +144,16 @@ class HttpRequest:
                             silent = False
                             if not response.prepared:
                                 await self._open(response, output)
-                            await writer.write(events, drain=False)
-                            if writer.protocol.writing_paused:
+                            await response.write_without_waiting(events)
+                            if response.is_buffer_full():
                                 break
             except TimeoutError:
                 if silent:
                     await self._open(response, output)
                     await response.write(reply.keep_alive())
-            await writer.drain()  # outside the timer: once this wait is cancelled, aiohttp cancels the next one too
+            await response.wait_for_client()  # this must stay outside the timer
 
-    async def _open(self, response: web.StreamResponse, output: RequestOutput) -> None:
+    async def _open(self, response: EventStream, output: RequestOutput) -> None:
         if not response.prepared:
             self._name_workers(output)
             response.headers.update(self.headers)

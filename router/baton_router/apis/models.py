@@ -5,7 +5,7 @@ from typing import Any
 from aiohttp import web
 
 from baton_router.apis.http_request import HttpRequest
-from baton_router.intake.service import Service
+from baton_router.intake.service import IntakeService
 
 
 async def list_models(http: HttpRequest) -> web.Response:
@@ -21,7 +21,7 @@ async def retrieve(http: HttpRequest) -> web.Response:
     return http.respond(_describe(http.service, name))
 
 
-def _describe(service: Service, name: str) -> dict[str, Any]:
+def _describe(service: IntakeService, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",

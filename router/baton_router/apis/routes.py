@@ -1,4 +1,4 @@
-"""The public routes, and what they all do: mint an id, identify the tenant, shape a refusal and count the reply."""
+"""The public routes, and the steps that they share: assign an id, identify the tenant, format errors, and log."""
 
 import re
 import secrets
@@ -14,14 +14,14 @@ from baton_router.apis import chat, completions, messages, models, responses, to
 from baton_router.apis.errors import ErrorShape, anthropic_error, openai_error, responses_error
 from baton_router.apis.http_request import HttpRequest, json_response
 from baton_router.apis.responses.store import ResponseStore
-from baton_router.intake.service import Fleet, RequestInfo, Service
+from baton_router.intake.service import IntakeService, RequestDispatcher, RequestInfo
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.signing import Keyring
 
-_Route = Callable[[HttpRequest], Awaitable[web.StreamResponse]]
+_Endpoint = Callable[[HttpRequest], Awaitable[web.StreamResponse]]
 
 _ANY_PATH = "/{path:.*}"
 _HUNG_UP = 499
@@ -39,14 +39,14 @@ def add_routes(
     settings: RouterSettings,
     checkpoint: Checkpoint,
     renderer: Renderer,
-    dispatcher: Fleet,
+    dispatcher: RequestDispatcher,
     tenants: Authenticator,
     redis: Redis,
     keyring: Keyring,
 ) -> None:
-    service = Service(settings, checkpoint, renderer, dispatcher)
+    service = IntakeService(settings, checkpoint, renderer, dispatcher)
     store = ResponseStore(settings, redis, keyring, checkpoint.fingerprint)
-    routes: list[tuple[str, str, _Route, ErrorShape]] = [
+    routes: list[tuple[str, str, _Endpoint, ErrorShape]] = [
         ("POST", "/v1/chat/completions", chat.create, openai_error),
         ("POST", "/v1/completions", completions.create, openai_error),
         ("POST", "/v1/responses", partial(responses.create, store), responses_error),
@@ -60,9 +60,9 @@ def add_routes(
         ("POST", "/detokenize", tokens.detokenize, openai_error),
         ("*", _ANY_PATH, _unknown, openai_error),
     ]
-    for method, path, route, shape in routes:
-        label = "unknown" if route is _unknown else path
-        app.router.add_route(method, path, _handler(label, route, shape, service, tenants))
+    for method, path, endpoint, shape in routes:
+        label = "unknown" if endpoint is _unknown else path
+        app.router.add_route(method, path, _handler(label, endpoint, shape, service, tenants))
 
 
 def error_response(
@@ -74,7 +74,9 @@ def error_response(
     return response
 
 
-def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, tenants: Authenticator) -> Handler:
+def _handler(
+    label: str, endpoint: _Endpoint, shape: ErrorShape, service: IntakeService, tenants: Authenticator
+) -> Handler:
     async def handle(raw: web.Request) -> web.StreamResponse:
         caller_id = _CALLER_ID.match(raw.headers.get("x-request-id", ""))
         http = HttpRequest(raw, service, RequestInfo(secrets.token_hex(16), caller_id and caller_id[0]))
@@ -82,7 +84,7 @@ def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, ten
         try:
             try:
                 http.info.tenant = tenants.identify(raw)
-                response = await route(http)
+                response = await endpoint(http)
             except Exception as error:
                 response = error_response(http.as_request_error(error), shape, http.headers)
             status = response.status
@@ -94,6 +96,7 @@ def _handler(label: str, route: _Route, shape: ErrorShape, service: Service, ten
 
 
 async def _unknown(http: HttpRequest) -> web.StreamResponse:
+    """Answer a request that matched no route: 405 if the path exists with another method, and otherwise 404."""
     raw = http.raw
     methods: set[str] = set()
     for resource in raw.app.router.resources():

@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from baton_router.apis.chat.request import ChatBody, Message, conversation_of
 from baton_router.apis.http_request import HttpRequest
-from baton_router.intake.request import Conversation, Texts, check_token_ids
-from baton_router.intake.service import Service
+from baton_router.intake.request import Conversation, RawPrompts, check_token_ids
+from baton_router.intake.service import IntakeService
 from baton_shared.errors import RequestError
 
 
@@ -39,15 +39,15 @@ async def detokenize(http: HttpRequest) -> web.Response:
     return http.respond(await http.info.compute(_detokenize, http.service, body.tokens))
 
 
-def _source(service: Service, body: _TokenizeBody) -> Conversation | Texts:
+def _source(service: IntakeService, body: _TokenizeBody) -> Conversation | RawPrompts:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either messages or prompt.", param="messages")
     if body.prompt is None:
         return conversation_of(body, service.settings.images)
-    return body.texts([body.prompt], body.add_special_tokens)
+    return body.raw_prompts([body.prompt], body.add_special_tokens)
 
 
-def _listing(service: Service, body: _TokenizeBody, token_ids: "array[int]") -> dict[str, object]:
+def _listing(service: IntakeService, body: _TokenizeBody, token_ids: "array[int]") -> dict[str, object]:
     spellings = [*map(service.renderer.tokenizer.id_to_token, token_ids)] if body.return_token_strs else None
     return {
         "count": len(token_ids),
@@ -57,6 +57,6 @@ def _listing(service: Service, body: _TokenizeBody, token_ids: "array[int]") -> 
     }
 
 
-def _detokenize(service: Service, token_ids: list[int]) -> dict[str, str]:
+def _detokenize(service: IntakeService, token_ids: list[int]) -> dict[str, str]:
     check_token_ids(token_ids, service.renderer.vocab_size, "tokens")
     return {"prompt": service.renderer.decode(token_ids, skip_special_tokens=False)}

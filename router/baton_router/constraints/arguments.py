@@ -20,11 +20,12 @@ from baton_router.constraints.lark import (
     text_without,
 )
 from baton_router.constraints.schemas import TYPES, SchemaError, alternatives, branches, json_type, standalone, types_of
-from baton_router.families.syntax import Pairs
+from baton_router.families.syntax import PairSyntax
 
 Schema = dict[str, Any]
 
-MAX_PROPERTIES = 500  # in one tool: each is a rule that leads to the next, and llguidance follows them by recursion
+# The limit for one tool: each property is a rule that leads to the next, and llguidance follows them by recursion.
+MAX_PROPERTIES = 500
 
 _UNIONS = {"$ref", "anyOf", "oneOf", "allOf"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -53,7 +54,7 @@ _FORMATS = {
     "uuid": r"[\dA-Fa-f]{8}(-[\dA-Fa-f]{4}){3}-[\dA-Fa-f]{12}",
     "uri": rf"[A-Za-z][A-Za-z\d+.-]*:{_URI_PART}(#{_URI_PART})?",
 }
-_SCALARS = {  # as they are read where nothing marks a string
+_SCALARS = {  # the texts that are read as these types, in a syntax that does not quote strings
     "null": "null|None",
     "boolean": "true|false|True|False",
     "integer": r"-?(0|[1-9]\d*)",
@@ -63,13 +64,16 @@ _BRACKETS = {"array": r"\[(?s:.*)", "object": r"\{(?s:.*)"}
 
 
 class PairGrammar:
-    def __init__(self, lark: Lark, pairs: Pairs, parameters: Schema) -> None:
+    """Builds the grammar of one tool's arguments, written as key-value pairs in a family's syntax."""
+
+    def __init__(self, lark: Lark, pairs: PairSyntax, parameters: Schema) -> None:
         self._lark = lark
         self._pairs = pairs
         self._root = standalone(parameters, parameters)
         self._values: dict[str, str] = {}  # rule names by schema, so that a recursive schema ends
         self._num_properties = 0
-        check(f"start: {json_source(self._root)}")  # from here on it is well-formed, and each oneOf is disjoint
+        # This ensures that the schema is well-formed and that each oneOf is disjoint.
+        check(f"start: {json_source(self._root)}")
 
     def arguments(self) -> str:
         objects = [node for node, types in self._leaves(self._root) if "object" in types]
@@ -78,7 +82,7 @@ class PairGrammar:
         return self._members(objects[0])
 
     def _leaves(self, schema: Any) -> list[tuple[Schema, set[str]]]:
-        """The schemas without references or unions, of which a value has to fit one."""
+        """Expand references and unions into plain schemas, each with its types. A value has to fit one of them."""
         leaves = []
         for node, types in alternatives(schema, self._root):
             if not (unions := node.keys() & _UNIONS):
@@ -90,7 +94,7 @@ class PairGrammar:
         return leaves
 
     def _members(self, schema: Schema) -> str:
-        """An object's pairs in a fixed order, as llguidance has them in JSON."""
+        """The rule for an object's pairs. They come in a fixed order, as they do in llguidance's JSON grammars."""
         _refuse(schema, _UNENFORCED["object"])
         required = schema.get("required", [])
         others = schema.get("additionalProperties", "properties" not in schema)
@@ -100,7 +104,8 @@ class PairGrammar:
         if self._num_properties > MAX_PROPERTIES:
             raise SchemaError(f"there are more than {MAX_PROPERTIES} properties")
 
-        # From the last pair backwards: `first` is what may follow when no pair is written yet, `rest` when one is.
+        # The rules are built from the last pair backwards. `first` matches the remaining pairs when none has been
+        # written yet. `rest` matches them when one has, so it puts a separator before each.
         lark, separator = self._lark, literal(self._pairs.separator)
         first = rest = NOTHING
         if others is not False:
@@ -131,6 +136,7 @@ class PairGrammar:
         return self._values[key]
 
     def _options(self, schema: Any) -> list[str]:
+        """One grammar expression for each way to write a value that fits the schema."""
         pairs, all_types = self._pairs, types_of(schema, self._root)
         if pairs.string is None or not (pairs.nested or "string" in all_types):
             return [self._json(schema, all_types)]
@@ -138,7 +144,8 @@ class PairGrammar:
         texts, options = [], []
         for node, types in self._leaves(schema):
             if pairs.untyped and types == set(TYPES) and not node.keys() & _CONSTRAINTS:
-                return [self._lark.until(text_without([after.strip()]), after)]  # however it is read, it fits
+                # The schema allows any value, so any text fits.
+                return [self._lark.until(text_without([after.strip()]), after)]
             if "string" in types:
                 texts.append(_string(node, after.strip(), unlike=all_types if pairs.untyped else set()))
             if pairs.untyped:
@@ -177,7 +184,7 @@ def _refuse(schema: Schema, keywords: set[str]) -> None:
 
 
 def _listed(schema: Schema, name: str) -> list[list[Any]]:
-    """The lists of values of one type, to each of which `enum` and `const` confine a value."""
+    """For each of `enum` and `const` that the schema has, the values of the type `name` that it allows."""
     lists = [schema["enum"]] if "enum" in schema else []
     lists += [[schema["const"]]] if "const" in schema else []
     return [[value for value in values if json_type(value) == name] for values in lists]
@@ -196,7 +203,8 @@ def _string(schema: Schema, end: str, unlike: set[str]) -> str:
     if schema.keys() & {"minLength", "maxLength"}:
         parts.append(f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/")
     if (pattern := schema.get("pattern")) is not None:
-        # A pattern is searched for, but a terminal matches whole. In doubt it is anchored, which is only stricter.
+        # A JSON schema's pattern may match anywhere in a string, but a terminal has to match all of it. So any text is
+        # allowed on each side that has no anchor. A side that may have one gets none, which can only be stricter.
         head = "" if re.search(r"(?<!\[)\^|\\A", pattern) else ANY_TEXT
         tail = "" if re.search(r"\$|\\z", pattern) else ANY_TEXT
         parts.append(f"({head} {regex(f'(?:{pattern})')} {tail})")

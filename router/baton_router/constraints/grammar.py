@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: any reasoning, and then an answer or calls, in the family's own syntax."""
+"""Builds the grammar of a whole reply in the family's own syntax: optional reasoning, then an answer or tool calls."""
 
 import re
 from typing import Any
@@ -10,16 +10,16 @@ from baton_router.constraints.lark import MAX_BYTES, Lark, check, either, litera
 from baton_router.constraints.requested import Constraints
 from baton_router.constraints.schemas import SchemaError, standalone
 from baton_router.families.known import NAME
-from baton_router.output.parser import Expected, Opening
+from baton_router.output.parser import ReplyFormat, ReplyStart
 from baton_shared.errors import RequestError
 
 _GAP = regex(r"\n{0,2}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def reply_grammar(expected: Expected, constraints: Constraints) -> str:
+def reply_grammar(reply_format: ReplyFormat, constraints: Constraints) -> str:
     try:
-        source = _ReplyGrammar(expected, constraints).source()
+        source = _ReplyGrammar(reply_format, constraints).source()
         check(source)
     except (SchemaError, RecursionError) as error:
         reason = error if isinstance(error, SchemaError) else "it is nested too deeply"
@@ -29,15 +29,16 @@ def reply_grammar(expected: Expected, constraints: Constraints) -> str:
 
 
 class _ReplyGrammar:
-    def __init__(self, expected: Expected, constraints: Constraints) -> None:
-        self._expected = expected
+    def __init__(self, reply_format: ReplyFormat, constraints: Constraints) -> None:
+        self._format = reply_format
         self._constraints = constraints
-        self._syntax = expected.family.calls
-        self._lark = Lark(expected.markers.atomic_ids)
-        self._text = text_without(expected.family.markers)  # else the parser would see what the grammar did not
+        self._syntax = reply_format.family.calls
+        self._lark = Lark(reply_format.markers.atomic_ids)
+        # Free text must hold no marker, or the parser would find a call that the grammar has not checked.
+        self._text = text_without(reply_format.family.markers)
         self._schemas = {
             name: self._enforced_schema(tool)
-            for name, tool in expected.tools.items()
+            for name, tool in reply_format.tools.items()
             if constraints.tool_names is None or name in constraints.tool_names
         }
 
@@ -54,17 +55,17 @@ class _ReplyGrammar:
         return tool.get("parameters") or _NO_ARGUMENTS
 
     def _reasoning(self) -> str:
-        syntax, start = self._expected.family.reasoning, self._expected.start
-        if syntax is None or start is Opening.ANSWER:
+        syntax, start = self._format.family.reasoning, self._format.start
+        if syntax is None or start is ReplyStart.ANSWER:
             return ""
         rest = self._lark.until(self._text, syntax.close)
-        if start is Opening.REASONING:
+        if start is ReplyStart.REASONING:
             return rest
         opening = self._lark.syntax(syntax.open) if syntax.answer else self._lark.until(_GAP, syntax.open)
         return f"({opening} {rest})?"
 
     def _answer(self) -> str:
-        lark, reasoning, schema = self._lark, self._expected.family.reasoning, self._constraints.schema
+        lark, reasoning, schema = self._lark, self._format.family.reasoning, self._constraints.schema
         lead = lark.syntax(reasoning.answer) if reasoning else ""
         if schema is None:
             not_a_call = " & ~" + regex(r"\s*\{(?s:.*)") if self._syntax.bare else ""
@@ -75,7 +76,7 @@ class _ReplyGrammar:
     def _calls(self) -> str:
         lark, syntax, constraints = self._lark, self._syntax, self._constraints
         call = lark.rule(" | ".join(self._call(name, schema) for name, schema in self._schemas.items()))
-        more = "" if self._expected.one_call else f"({lark.syntax(syntax.between or '')} {call})*"
+        more = "" if self._format.one_call else f"({lark.syntax(syntax.between or '')} {call})*"
         may_speak_first = constraints.tool_choice == "auto" and constraints.schema is None
         begin = lark.until(self._text if may_speak_first else _GAP, syntax.begin) if syntax.begin else ""
         return f"{begin} {call} {more} {lark.syntax(syntax.end)}"
@@ -91,7 +92,7 @@ class _ReplyGrammar:
                 arguments = PairGrammar(lark, syntax.pairs, schema).arguments()
             else:
                 as_object: dict[str, Any] = {"allOf": [schema], "type": "object"}
-                if syntax.bare:  # as JSON throughout, so that the lexer can tell it from an answer in JSON
+                if syntax.bare:  # the whole call is JSON, so that the lexer can tell it from a JSON answer
                     properties = {"name": {"const": name}, syntax.bare: as_object}
                     as_object = _NO_ARGUMENTS | {"properties": properties, "required": list(properties)}
                 arguments = lark.json(standalone(as_object, schema))

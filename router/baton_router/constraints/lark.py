@@ -1,7 +1,7 @@
-"""Writing a grammar in llguidance's dialect of Lark.
+"""Writes a grammar in llguidance's dialect of Lark.
 
-Its lexer is greedy and never backs up, so free text and the marker that ends it have to be one terminal, unless
-that marker is a special token.
+llguidance's lexer is greedy and never backtracks. So free text and the marker that ends it have to be one terminal,
+unless that marker is a special token.
 """
 
 import json
@@ -19,7 +19,7 @@ ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
 
 _ANY_BYTES = r"~/[^\s\S]/"
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}  # unbounded, a model can write whitespace for ever
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}  # without a bound, a model can write whitespace for ever
 _PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n {0,9}\d+ \| .*", re.DOTALL)
 
 
@@ -38,7 +38,8 @@ def either(options: Iterable[str], joint: str = " | ") -> str:
 def text_without(texts: Iterable[str]) -> str:
     """A terminal's body, for any text that holds none of these."""
     found = " | ".join(map(literal, sorted(set(texts))))
-    # With any bytes at the end, not any text, llguidance sees at once that a match is lost, and does not search on.
+    # The excluded pattern ends in any bytes, rather than any text. That lets llguidance see at once that the terminal
+    # can no longer match, instead of searching on.
     return f"({ANY_TEXT} & ~({ANY_TEXT} ({found}) {_ANY_BYTES}))" if found else ANY_TEXT
 
 
@@ -55,7 +56,7 @@ def check(grammar: str) -> None:
 
 
 class Lark:
-    """A grammar in the making. Each method returns an expression for use in a rule."""
+    """Collects the rules of a grammar. Each method returns an expression for use in a rule."""
 
     def __init__(self, atomic_ids: dict[str, int]) -> None:
         self._atomic_ids = atomic_ids
@@ -83,7 +84,10 @@ class Lark:
         return self.rule(json_source(schema))
 
     def syntax(self, text: str, **slots: str) -> str:
-        """A family's own text, with its special tokens, and with an expression in place of each placeholder."""
+        """An expression for a piece of a family's syntax.
+
+        Special tokens are matched by id, and each placeholder is replaced by its expression in `slots`.
+        """
         parts = []
         for piece in re.split(f"({any_of([*self._atomic_ids, *slots]).pattern})", text):
             if piece in self._atomic_ids:
@@ -93,7 +97,7 @@ class Lark:
         return " ".join(parts) or NOTHING
 
     def until(self, text: str, end: str) -> str:
-        """Text that fits a terminal's body, and then the piece of syntax that ends it."""
+        """An expression for text that matches the terminal body `text`, followed by the piece of syntax `end`."""
         plain = self._atomic.split(end)[0]
         return f"{self.terminal(f'{text} {literal(plain)}')} {self.syntax(end[len(plain) :])}"
 

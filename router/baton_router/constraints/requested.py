@@ -1,4 +1,4 @@
-"""What a request asks of its reply, whichever API it came through."""
+"""The constraints that a request puts on its reply, whichever API it came through."""
 
 from typing import Any, Literal
 
@@ -6,9 +6,9 @@ from msgspec import Struct
 
 
 class Constraints(Struct, kw_only=True, frozen=True):
-    """The tools themselves, with their `strict` flags, are the chat's."""
+    """Which tools may be called, and the answer's schema. The tools and their `strict` flags are in the `Chat`."""
 
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_names: frozenset[str] | None = None  # the only tools that may be called
     parallel_calls: bool = True
-    schema: dict[str, Any] | None = None  # of the answer; any JSON object is {"type": "object"}
+    schema: dict[str, Any] | None = None  # the answer's JSON schema; {"type": "object"} allows any object

@@ -6,7 +6,8 @@ from urllib.parse import unquote
 
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
 
-# llguidance recurses along references, an object's keys and a pattern, and a stack overflow kills the process.
+# These limits are needed because llguidance recurses along references, an object's keys and a pattern, and a stack
+# overflow would kill the process.
 MAX_PARTS = 5000
 MAX_REFERENCE_DEPTH = 400
 MAX_PATTERN_LENGTH = 2000
@@ -39,21 +40,24 @@ def resolve(root: Any, reference: Any) -> Any:
 
 
 def standalone(schema: Any, root: Any) -> dict[str, Any]:
-    """A part of `root` with what it refers to, and without the notes that constrain nothing."""
-    return _Extract(root).standalone(schema)
+    """Copy `schema`, a part of `root`, together with all that it refers to. Annotations such as titles are dropped."""
+    return _SchemaCopier(root).standalone(schema)
 
 
-class _Extract:
+class _SchemaCopier:
+    """Makes the copy for `standalone`, and enforces the limits on a schema's size."""
+
     def __init__(self, root: Any) -> None:
         self._root = root
         self._numbers: dict[str, int] = {}  # by reference
         self._targets: list[Any] = [None]  # the schema itself, and then each one that is referred to
-        self._reference_depths = [0]  # in each target, of its deepest reference
+        self._reference_depths = [0]  # for each target, the depth of its deepest reference
         self._num_parts = 0
 
     def standalone(self, schema: Any) -> dict[str, Any]:
         self._targets[0] = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        result, *others = [self._copy(target, number, 1) for number, target in enumerate(self._targets)]  # it grows
+        # Copying appends the targets of new references to the list, so that they are copied too.
+        result, *others = [self._copy(target, number, 1) for number, target in enumerate(self._targets)]
         if sum(self._reference_depths) > MAX_REFERENCE_DEPTH:
             raise SchemaError("it has too many definitions that refer to others")
         definitions = {str(number): other for number, other in enumerate(others, 1)}
@@ -121,7 +125,7 @@ def own_types(schema: dict[str, Any]) -> set[str]:
 
 
 def alternatives(schema: Any, root: Any) -> Iterator[tuple[dict[str, Any], set[str]]]:
-    """Each schema on the way through references and unions, with the types that are left for it."""
+    """Yield `schema` and each schema that its references and unions lead to, with the types that it still allows."""
     pending = [(schema, set(TYPES))]
     seen = set()
     while pending:
@@ -135,6 +139,7 @@ def alternatives(schema: Any, root: Any) -> Iterator[tuple[dict[str, Any], set[s
 
 
 def branches(schema: dict[str, Any], root: Any) -> list[Any]:
+    """The schemas that this one leads to directly, through `$ref`, `anyOf`, `oneOf` or `allOf`."""
     found = [resolve(root, schema["$ref"])] if "$ref" in schema else []
     for keyword in ("anyOf", "oneOf", "allOf"):
         if isinstance(listed := schema.get(keyword), list):
@@ -148,7 +153,10 @@ def types_of(schema: Any, root: Any) -> set[str]:
 
 
 def argument_types(parameters: Any, key: str) -> set[str]:
-    """The types of one of a tool's arguments; all of them if its schema, which nothing has checked, does not say."""
+    """The types that a tool's argument may have.
+
+    The schema has not been validated. If it is malformed or does not say, all types are returned.
+    """
     try:
         nodes = [node for node, _ in alternatives(parameters, parameters)]
         properties = [found for node in nodes if isinstance(found := node.get("properties"), dict)]

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
-"""How each family of models writes reasoning and tool calls, and how its chat template gives it away."""
+"""How each family of models writes reasoning and tool calls, and how to recognize it by its chat template."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton_router.families.syntax import CallSyntax, Family, Pairs, ReasoningSyntax
+from baton_router.families.syntax import CallSyntax, Family, PairSyntax, ReasoningSyntax
 
 NAME = r"""[^\s<>\[\]{}()"\\]+"""  # a tool's name, as any family can write it
 _NAMED = rf"(?P<name>(?>{NAME}))"
@@ -21,12 +21,15 @@ _ESCAPED_BREAKS = str.maketrans({"\n": r"\n", "\r": r"\r", "\t": r"\t"})
 
 
 def _escaped(strings: re.Pattern[str]) -> dict[str, Any]:
-    """Reading for quoted strings. Models often leave a line break in one unescaped."""
+    """The `CallSyntax` fields for reading quoted strings. They escape raw line breaks, which models often write."""
     return {"strings": strings, "tidy": lambda text: strings.sub(lambda s: s[0].translate(_ESCAPED_BREAKS), text)}
 
 
 def _json(head: str | None = None, tail: str | None = None) -> dict[str, Any]:
-    """Reading for JSON that holds whole calls, or else the arguments alone, after a head that holds the name."""
+    """The `CallSyntax` fields for reading JSON.
+
+    Without `head`, the JSON holds whole calls. With it, `head` matches the tool's name, and the JSON is the arguments.
+    """
     field: dict[str, Any] = {"content": "json"}
     if head:
         field |= {"open_pattern": rf"\A{head}", "transform": _AS_CALL}
@@ -40,7 +43,7 @@ def _verbatim_string(quote: str, end: str) -> re.Pattern[str]:
 
 
 def _tags(head: str, tag: str, **content_args: Any) -> dict[str, Any]:
-    """A field of tagged arguments. Anything between the tags matches with no key, which the parser refuses."""
+    """A `CallSyntax.field` for arguments in tags. Stray text between tags matches without a key, so it is refused."""
     return {
         "open_pattern": rf"\A\s*{head}",
         "content": "xml-inline",
@@ -74,7 +77,7 @@ QWEN_XML = CallSyntax(
     begin="<tool_call>",
     forms=("\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",),
     between="\n<tool_call>",
-    pairs=Pairs(
+    pairs=PairSyntax(
         key="<parameter=KEY>\n", key_pattern=_TAG_KEY, value="VALUE\n</parameter>\n", string="VALUE\n</parameter>\n"
     ),
 )
@@ -93,7 +96,9 @@ def _glm(sign: str, gap: str) -> CallSyntax:
         begin="<tool_call>",
         forms=(f"NAME{gap}ARGUMENTS</tool_call>",),
         between=f"{gap}<tool_call>",
-        pairs=Pairs(key=f"<arg_key>KEY</arg_key>{gap}<arg_value>", key_pattern=_TAG_KEY, value=value, string=value),
+        pairs=PairSyntax(
+            key=f"<arg_key>KEY</arg_key>{gap}<arg_value>", key_pattern=_TAG_KEY, value=value, string=value
+        ),
     )
 
 
@@ -176,7 +181,7 @@ def _dsml(block: str, gap: str = "") -> CallSyntax:
         forms=tuple(f'<{invoke} name="NAME">\nARGUMENTS{blank}</{invoke}>\n' for blank in ("", "\n")),
         between="",
         end=f"</{block}>",
-        pairs=Pairs(
+        pairs=PairSyntax(
             key=f'<{parameter} name="KEY" string="',
             key_pattern=_TAG_KEY,
             value=f'false">VALUE</{parameter}>\n',
@@ -208,7 +213,7 @@ GEMMA = CallSyntax(
     begin="<|tool_call>",
     forms=("call:NAME{ARGUMENTS}<tool_call|>",),
     between="<|tool_call>",
-    pairs=Pairs(
+    pairs=PairSyntax(
         key="KEY:",
         key_pattern=r'[^\s{}\[\],:<>"]+( [^\s{}\[\],:<>"]+)*',
         string='<|"|>VALUE<|"|>',
@@ -241,7 +246,7 @@ LFM2 = CallSyntax(
     forms=("NAME(ARGUMENTS)",),
     between=", ",
     end="]<|tool_call_end|>",
-    pairs=Pairs(key="KEY=", key_pattern="[A-Za-z_][A-Za-z0-9_]*([-.][A-Za-z0-9_]+)*", separator=", "),
+    pairs=PairSyntax(key="KEY=", key_pattern="[A-Za-z_][A-Za-z0-9_]*([-.][A-Za-z0-9_]+)*", separator=", "),
 )
 
 # Any model can be made to write this, so a forced call works even where the model's own syntax is not known.

@@ -1,4 +1,4 @@
-"""Finding a family's markers in text that arrives in pieces, and its special tokens in a tokenizer."""
+"""Finds a family's markers, such as <think> and <tool_call>, in streamed text and among a tokenizer's tokens."""
 
 import re
 
@@ -26,14 +26,17 @@ class Markers:
         self.may_be_in = any_of({marker[0] for marker in markers}).search
 
     def split(self, text: str) -> tuple[list[str], str]:
-        """Plain text and markers by turns, and then the end of the text if it could still grow into a marker."""
+        """Split text into a list in which plain text and markers alternate.
+
+        The second result is the end of the text if that could be the start of a marker. The caller holds it back.
+        """
         pieces = self._whole_or_begun.split(text)
         if len(pieces) > 1 and not pieces[-1] and pieces[-2] in self._beginnings:
             return pieces[:-2], pieces[-2]
         return pieces, ""
 
     def split_last(self, text: str) -> list[str]:
-        """Plain text and markers by turns, when no more will come."""
+        """Like `split`, but for the end of a reply, where nothing has to be held back."""
         return self._whole.split(text)
 
     def without_special(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""The terms in which a family of models is described."""
+"""The types that describe how a family of models writes reasoning and tool calls."""
 
 import re
 from collections.abc import Callable
@@ -8,14 +8,14 @@ from msgspec import Struct
 
 
 class ReasoningSyntax(Struct, kw_only=True, frozen=True):
-    sign: str  # found in the source of a template that has this syntax
+    sign: str  # a template has this syntax if its source contains this text
     open: str
     close: str
     answer: str = ""  # what has to come before the answer's text
     wrappers: tuple[str, ...] = ()  # tags that may enclose the answer after reasoning
 
 
-class Pairs(Struct, kw_only=True, frozen=True):
+class PairSyntax(Struct, kw_only=True, frozen=True):
     """Arguments that are written one at a time, not as a JSON object. KEY and VALUE are placeholders."""
 
     key: str
@@ -32,24 +32,26 @@ class Pairs(Struct, kw_only=True, frozen=True):
 
 
 class CallSyntax(Struct, kw_only=True, frozen=True):
+    """How a family writes tool calls. The parser uses the fields for reading, and the grammar those for writing."""
+
     name: str
-    signs: tuple[str, ...]  # all are found in the source of a template that has this syntax
+    signs: tuple[str, ...]  # a template has this syntax if its source contains all of these
 
     # Reading. A call's text runs from an opening marker to a closing one that is outside its strings.
     opens: tuple[str, ...]
     close: str | None  # None: it runs to the next call or the end of the reply
-    wrappers: tuple[str, ...] = ()  # markers around a run of calls
-    strings: re.Pattern[str]  # a string: the group `quote`, and the group `end` unless the text stops first
+    wrappers: tuple[str, ...] = ()  # markers that enclose a series of calls
+    strings: re.Pattern[str]  # matches a string, with the groups `quote` and, if it is closed, `end`
     tidy: Callable[[str], str] | None = None  # rewrites what transformers' parser would refuse
-    field: dict[str, Any]  # of a transformers response template: the text as one call, or a list of calls
-    bare: str | None = None  # the key of the arguments, if a call may be a reply that is just a JSON object
+    field: dict[str, Any]  # a field of a transformers response template that parses a call or a list of calls
+    bare: str | None = None  # if a call may be just a JSON object with no marker, the key of its arguments
 
     # Writing: `begin`, then calls joined by `between`, then `end`. NAME and ARGUMENTS are placeholders.
     begin: str = ""  # if empty, no text can come before a call
     forms: tuple[str, ...]  # the ways to write one call
     between: str | None = None  # None: the template can hold only one call in a turn
     end: str = ""
-    pairs: Pairs | None = None  # None: the arguments are a JSON object
+    pairs: PairSyntax | None = None  # None: the arguments are a JSON object
 
 
 class Family(Struct, frozen=True):
@@ -66,7 +68,7 @@ class Family(Struct, frozen=True):
 
     @property
     def spelling(self) -> str:
-        """All of the syntax, in which to look for the special tokens that it uses."""
+        """All the text that the syntax is made of. It is searched for the special tokens that the family uses."""
         calls, pairs = self.calls, self.calls.pairs
         texts = [*self.markers, calls.begin, *calls.forms, calls.end]
         if pairs:

@@ -1,4 +1,4 @@
-"""Reads a JSON body into its typed form, within limits, and names the field that is wrong."""
+"""Reads a JSON body into its typed form and enforces the limits on its size. Errors name the field that is wrong."""
 
 import codecs
 import functools
@@ -21,12 +21,16 @@ _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
 class Unsupported:
-    """The type of a field that would change the answer and that Baton cannot honour. It may only be empty or off."""
+    """The type of a field that would change the answer, but that Baton does not implement.
+
+    A request that sets such a field is refused, unless the value is empty or false.
+    """
 
     advice: ClassVar[str] = "Remove it"
 
 
 async def receive(http: web.Request) -> bytes:
+    """Read the body's bytes, and refuse a body that is too large or that does not match its headers."""
     limit = http.client_max_size
     try:
         if (http.content_length or 0) > limit:
@@ -54,7 +58,7 @@ def decode(data: bytes, schema: type[T]) -> T:
 
 
 def convert(value: object, schema: type[T], param: str) -> T:
-    """Type a part of a body whose shape depends on its other fields. `param` is its path."""
+    """Convert a part of a body whose type depends on other fields. `param` is the part's path, for errors."""
     try:
         return msgspec.convert(value, schema, dec_hook=_refuse_if_set)
     except msgspec.ValidationError as error:
@@ -73,6 +77,7 @@ def _refuse_if_set(kind: type[Unsupported], value: object) -> Unsupported:
 
 
 def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
+    """Turn msgspec's error into one whose `param` is the path of the wrong field."""
     what, path = cast(re.Match[str], _FAULT.fullmatch(str(error))).groups()
     missing = _MISSING.fullmatch(what)
     param = ".".join(filter(None, (within, path, missing and missing[1]))).replace(".[", "[")
@@ -80,16 +85,20 @@ def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
 
 
 def _nests_too_deep(data: bytes) -> bool:
-    """For valid JSON. Works on the bytes, which is many times faster than a walk over the decoded objects."""
+    """Whether `data`, which must be valid JSON, nests more than `MAX_NESTING` levels deep.
+
+    This works on the bytes, which is many times faster than walking the decoded objects.
+    """
     structure = data.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
     if structure.count(b"[") <= MAX_NESTING:
         return False
     if b'\\"' in data:
         structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
-    # Two adjacent quotes enclose no bracket, nor does dropping them change which side of a quote any other is on.
+    # Keep only the brackets outside strings. Pairs of adjacent quotes can be dropped first: they enclose no bracket,
+    # and dropping both leaves every other bracket inside or outside a string as before.
     brackets = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
     for _ in range(MAX_NESTING):
-        brackets = brackets.replace(b"[]", b"")  # the innermost level
+        brackets = brackets.replace(b"[]", b"")  # removes the innermost level
     return bool(brackets)
 
 

@@ -1,4 +1,4 @@
-"""The one internal request. Nothing that reads it knows which API it came through."""
+"""`ParsedRequest`, the form that every API's body is converted to. Later stages do not know which API was used."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from baton_shared.sampling import Sampling
 MAX_CHOICES = 128
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Budget = Annotated[int, Meta(ge=1)]
+MaxTokens = Annotated[int, Meta(ge=1)]
 NumChoices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 NumLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=256)]
@@ -23,12 +23,12 @@ Stops = Annotated[list[Stop], Meta(max_length=64)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
-# Dividing logits by less than this overflows, and could not change which token is drawn.
+# A lower temperature counts as greedy: dividing logits by it overflows, and it could not change which token is drawn.
 _LEAST_TEMPERATURE = 1e-5
 
 
-class Options(Struct, kw_only=True):
-    """The fields that every API spells alike. None leaves the choice to the model's defaults."""
+class RequestOptions(Struct, kw_only=True):
+    """The fields that have the same name in every API. None means that the model's default applies."""
 
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: _Share | None = None
@@ -47,24 +47,28 @@ class Options(Struct, kw_only=True):
 
 
 class Conversation(Struct, kw_only=True):
+    """The input of a chat request, before it goes through the chat template."""
+
     messages: list[dict[str, Any]]  # in the shape of Chat Completions, with text only
     tools: list[dict[str, Any]]
     template: str | None
-    requested: dict[str, Any]  # the controls that the caller set
-    injected: dict[str, Any]  # the controls that the adapter derived from other fields
+    requested: dict[str, Any]  # the template controls that the caller set in chat_template_kwargs
+    injected: dict[str, Any]  # the controls that the router derived from other fields, such as reasoning_effort
 
 
-class Texts(Struct):
-    """Prompts to continue as they are, each a string or token ids."""
+class RawPrompts(Struct):
+    """Prompts that go through no chat template. Each is a string or a list of token ids."""
 
     prompts: Sequence[str | list[int]]
     add_special_tokens: bool = True
 
 
 class ParsedRequest(Struct, kw_only=True):
-    source: Conversation | Texts
-    options: Options
-    max_tokens: int | None = None  # cut to the room that the prompt leaves
+    """A request whose body has been checked, but whose prompt has not been rendered yet."""
+
+    source: Conversation | RawPrompts
+    options: RequestOptions
+    max_tokens: int | None = None  # lowered later if fewer tokens fit after the prompt
     num_choices: int = 1  # for each prompt
     stops: Sequence[str] = ()
     constraints: Constraints = Constraints()
@@ -73,14 +77,14 @@ class ParsedRequest(Struct, kw_only=True):
 
 
 class ModelDefaults(Struct, kw_only=True, frozen=True):
-    """What generation_config.json says, for requests that do not."""
+    """The sampling values in the model's generation_config.json. They apply where a request sets none."""
 
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     top_p: _Share = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
     min_p: _Share = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
-    max_new_tokens: Budget | None = None
+    max_new_tokens: MaxTokens | None = None
     end_of_text_ids: frozenset[int] = frozenset()
 
     @classmethod
@@ -95,7 +99,7 @@ class ModelDefaults(Struct, kw_only=True, frozen=True):
 
 
 def resolve_sampling(request: ParsedRequest, defaults: ModelDefaults, room: int, grammar: str | None) -> Sampling:
-    """Complete a request's sampling. `room` is the number of tokens that fit after its prompt."""
+    """Combine a request's options with the model's defaults. `room` is how many tokens fit after its prompt."""
     options = request.options
     min_tokens = options.min_tokens or 0
     if request.max_tokens is not None and min_tokens > request.max_tokens:

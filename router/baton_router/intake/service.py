@@ -1,4 +1,4 @@
-"""Takes the one internal request from its text to an admitted answer."""
+"""Renders a parsed request, has it dispatched to workers, and sets up the reading of its output."""
 
 import asyncio
 import time
@@ -14,13 +14,13 @@ from baton_router.intake.request import (
     Conversation,
     ModelDefaults,
     ParsedRequest,
-    Texts,
+    RawPrompts,
     check_token_ids,
     resolve_sampling,
 )
 from baton_router.output.detokenizer import Detokenizer, TokenTexts
 from baton_router.output.plan import ReplyPlan
-from baton_router.output.request_output import Choice, RequestOutput
+from baton_router.output.request_output import ChoiceReader, RequestOutput
 from baton_router.output.stops import StopStrings
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
@@ -38,12 +38,12 @@ _MAX_INLINE_BYTES = 48 * 1024
 _MAX_INLINE_BYTES_IF_SLOW = 8 * 1024  # without fastokens, tokenizing takes about 0.5 ms a KB
 _MAX_INLINE_MESSAGES = 100  # some templates take quadratic time in their number
 
-# For a model that states no length, until a worker does.
+# The length limit of a model whose config states none. It applies until a worker reports its own limit.
 _NO_LIMIT = 2**31 - 1
 
 
-class Fleet(Protocol):
-    """What the service needs of dispatch."""
+class RequestDispatcher(Protocol):
+    """The part of the dispatcher that intake uses."""
 
     @property
     def max_model_len(self) -> int | None: ...
@@ -57,17 +57,18 @@ class RequestInfo(Struct):
     id: str  # minted by the router
     caller_id: str | None = None
     tenant: str = ""
-    num_bytes: int = 0  # of its input
+    num_bytes: int = 0  # the size of its input
     render_seconds: float | None = None
 
     async def compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Do work that grows with the input, off the event loop if that is large."""
+        """Call `work`, whose cost grows with the input. For a large input it runs in a thread, off the event loop."""
         if self.num_bytes > _MAX_INLINE_BYTES:
             return await asyncio.to_thread(work, *args, **kwargs)
         return work(*args, **kwargs)
 
 
 def chat_of(source: Conversation, settings: RouterSettings) -> Chat:
+    """Make the renderer's input, by merging the request's template controls with the operator's defaults."""
     controls = merge_controls(
         requested=source.requested,
         injected=source.injected,
@@ -79,19 +80,23 @@ def chat_of(source: Conversation, settings: RouterSettings) -> Chat:
     return Chat(messages=source.messages, tools=source.tools, controls=controls, now=time.time())
 
 
-class Service:
-    def __init__(self, settings: RouterSettings, checkpoint: Checkpoint, renderer: Renderer, fleet: Fleet) -> None:
+class IntakeService:
+    """What all the APIs share: the model's names and limits, its renderer, and the way to start a request."""
+
+    def __init__(
+        self, settings: RouterSettings, checkpoint: Checkpoint, renderer: Renderer, dispatcher: RequestDispatcher
+    ) -> None:
         self.settings = settings
         self.renderer = renderer
         self.vocabulary = TokenTexts(renderer.tokenizer)
         self.model_names = [name for name in settings.served_model_name if name != "*"] or [settings.model]
         self._defaults = ModelDefaults.of(checkpoint)
         self._max_positions = checkpoint.max_positions
-        self._fleet = fleet
+        self._dispatcher = dispatcher
 
     @property
     def max_model_len(self) -> int:
-        return self._fleet.max_model_len or self._max_positions or _NO_LIMIT
+        return self._dispatcher.max_model_len or self._max_positions or _NO_LIMIT
 
     def served_name(self, name: str | None) -> str:
         """The name to put in the reply to a request for the model `name`."""
@@ -106,8 +111,8 @@ class Service:
             code="model_not_found",
         )
 
-    async def render(self, source: Conversation | Texts, info: RequestInfo, cache_salt: str | None) -> _Rendered:
-        """The token ids of each prompt, for serving and counting alike."""
+    async def render(self, source: Conversation | RawPrompts, info: RequestInfo, cache_salt: str | None) -> _Rendered:
+        """Return the chat, if there is one, and each prompt's token ids. The routes that count tokens use this too."""
         max_bytes = _MAX_INLINE_BYTES if self.renderer.has_fast_tokenizer else _MAX_INLINE_BYTES_IF_SLOW
         num_messages = len(source.messages) if isinstance(source, Conversation) else 0
         if info.num_bytes > max_bytes or num_messages > _MAX_INLINE_MESSAGES:
@@ -115,7 +120,10 @@ class Service:
         return self._render(source, info.tenant, cache_salt)
 
     async def start(self, request: ParsedRequest, info: RequestInfo) -> RequestOutput:
-        """Returns once the fleet has admitted every prompt. All that can be refused is refused before."""
+        """Render and dispatch a request, and return once workers have admitted all of its prompts.
+
+        Everything that can make the request invalid is checked before any prompt is dispatched.
+        """
         options = request.options
         check_token_ids(options.logit_bias, self.renderer.vocab_size, "logit_bias")
         check_token_ids(options.stop_token_ids, self.renderer.vocab_size, "stop_token_ids")
@@ -145,13 +153,13 @@ class Service:
         with ExitStack() as undo:
             dispatched_requests = []
             for rendered in rendered_requests:
-                dispatched_requests.append(await self._fleet.start(rendered))
+                dispatched_requests.append(await self._dispatcher.start(rendered))
                 undo.callback(dispatched_requests[-1].close)
             undo.pop_all()
         return RequestOutput(rendered_requests, dispatched_requests, choices)
 
-    def _render(self, source: Conversation | Texts, tenant: str, cache_salt: str | None) -> _Rendered:
-        if isinstance(source, Texts):
+    def _render(self, source: Conversation | RawPrompts, tenant: str, cache_salt: str | None) -> _Rendered:
+        if isinstance(source, RawPrompts):
             return None, [self._encode(prompt, source.add_special_tokens) for prompt in source.prompts]
         chat = chat_of(source, self.settings)
         return chat, [self.renderer.render(chat, f"{tenant}\0{cache_salt or ''}")]
@@ -163,16 +171,17 @@ class Service:
         return array("I", prompt)
 
     def _room_after(self, prompt: "array[int]") -> int:
+        """How many tokens can be generated after this prompt. Refuses a prompt that is empty or leaves no room."""
         if not prompt:
             raise RequestError("The prompt is empty. Send at least one token.", param="prompt")
         if len(prompt) >= self.max_model_len:
             raise PromptTooLongError(len(prompt), self.max_model_len)
         return self.max_model_len - len(prompt)
 
-    def _choice(self, request: ParsedRequest, rendered: RenderedRequest, plan: ReplyPlan) -> Choice:
+    def _choice(self, request: ParsedRequest, rendered: RenderedRequest, plan: ReplyPlan) -> ChoiceReader:
         continues = rendered.chat is None or bool(rendered.chat.controls.values.get("continue_final_message"))
         stops = [stop for stop in request.stops if stop]
-        return Choice(
+        return ChoiceReader(
             Detokenizer(self.vocabulary, self.renderer.special_ids, plan.kept_ids, continues=continues),
             StopStrings(stops) if stops else None,
             plan.parser(),

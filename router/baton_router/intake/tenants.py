@@ -1,4 +1,4 @@
-"""Who is calling. Each tenant has a cache of its own."""
+"""Identifies a request's tenant by its API key. Tenants never share cached blocks."""
 
 import asyncio
 import hmac
@@ -18,7 +18,10 @@ _RELOAD_SECONDS = 1.0
 
 
 class Tenants:
-    """Keys are looked up by their digests, so the time of a lookup says nothing about any key."""
+    """The API keys and the tenants that they belong to.
+
+    Keys are looked up by their digests, so the time that a look-up takes reveals nothing about any key.
+    """
 
     def __init__(self, settings: RouterSettings) -> None:
         if any(not key.strip() for key in (*settings.api_key, settings.admin_key) if key is not None):
@@ -56,7 +59,7 @@ class Tenants:
             raise RequestError("This route takes the key that the router's --admin-key sets.", status=status)
 
     def resolve(self, name_or_key: str) -> str:
-        """The tenant that an administrator means."""
+        """The name of the tenant that an administrator has given by its name or by one of its keys."""
         if name := self._names.get(_digest(name_or_key)):
             return name
         if name_or_key in self._names.values():
@@ -64,6 +67,7 @@ class Tenants:
         raise RequestError("No tenant has this name or key.", status=404, param="tenant")
 
     async def keep_reloading(self) -> None:
+        """Read the keys file again every second. While the file is not valid, the last valid keys stay in use."""
         problem = None
         while True:
             await asyncio.sleep(_RELOAD_SECONDS)
@@ -89,8 +93,10 @@ class Tenants:
         return names
 
     def _refuse_foreign_pages(self, request: web.Request) -> None:
-        """Without keys, any web page could make its visitor's browser call this router: from its own origin, or by
-        pointing its own name at this address.
+        """Protect a router without keys from web pages, any of which could make its visitor's browser send requests.
+
+        A page can do so from its own origin, which the Origin header shows. It can also point its own host name at this
+        address (DNS rebinding), which the Host header shows.
         """
         host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
         if origin is not None and origin.partition("://")[2] != host:

@@ -1,4 +1,7 @@
-"""The whole text of a call, read by transformers' parser and then checked."""
+"""Parses the complete text of a tool call with transformers' parser, and checks the result.
+
+`transformers.utils.chat_parsing` is internal to transformers, and this is the only module that imports it.
+"""
 
 import json
 from typing import Any
@@ -22,14 +25,14 @@ class CallReader:
         self._template = load_response_template({"start_anchor_pattern": r"\A", "fields": fields})
 
     def read(self, text: str, tools: Tools) -> list[ToolCall]:
-        """The calls in the text between two markers. None at all if any part of it is malformed."""
+        """Return the calls in the text between two markers, or an empty list if any part of the text is malformed."""
         tidy = self._syntax.tidy
         try:
             found = parse_response(tidy(text) if tidy else text, self._template, prefix="").get("calls")
             calls = [self._checked(call, tools) for call in (found if isinstance(found, list) else [found])]
         except (ValueError, RecursionError):
             return []
-        # With no marker to announce a call, only its name tells it from an answer in JSON.
+        # In a syntax with no opening marker, only a known tool's name distinguishes a call from a JSON answer.
         return [] if self._syntax.bare and any(call.name not in tools for call in calls) else calls
 
     def _checked(self, call: Any, tools: Tools) -> ToolCall:
@@ -50,7 +53,7 @@ class CallReader:
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    """The value that a text spells, unless its parameter takes it only as a string."""
+    """Convert an unquoted argument to the value that it spells, or keep it as a string if `types` calls for that."""
     if types == {"string"}:
         return text
     try:
@@ -62,7 +65,7 @@ def _typed(text: str, types: set[str]) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """Templates write values in JSON or as Python prints them."""
+    """Parse a value in JSON or in Python's notation. Templates write either."""
     try:
         return msgspec.json.decode(text)
     except ValueError:

@@ -1,7 +1,7 @@
 """Turns a stream of token ids into text, in constant time for each token.
 
-Each token's text is looked up once. Decoding a growing window instead cannot tell a character that is still
-incomplete from a real U+FFFD, and takes quadratic time on a run of those.
+Each token's text is looked up once. The usual method, decoding a growing window of tokens, cannot tell an incomplete
+character from a real U+FFFD, and takes quadratic time on a long series of those.
 """
 
 import codecs
@@ -56,7 +56,7 @@ class TokenTexts(dict[int, str | bytes]):
 
 
 class Detokenizer:
-    """The joined results of `add` and `end` are the tokenizer's own decoding."""
+    """Decodes one choice. Joining the results of `add` and `end` gives the same text as the tokenizer's `decode`."""
 
     __slots__ = ("_at_start", "_incomplete", "_kept_ids", "_special_ids", "_vocabulary")
 
@@ -68,7 +68,10 @@ class Detokenizer:
         *,
         continues: bool = False,
     ) -> None:
-        """Special tokens have no text unless they are kept. A text that `continues` another keeps a leading space."""
+        """Special tokens produce no text, except those in `kept_ids`.
+
+        Set `continues` if the text continues earlier text, so that its leading space is kept.
+        """
         self._vocabulary = vocabulary
         self._special_ids = special_ids
         self._kept_ids = kept_ids
@@ -90,6 +93,6 @@ class Detokenizer:
         return self.end() + piece if self._incomplete and piece else piece
 
     def end(self) -> str:
-        """What stands for a character that was never completed."""
+        """Return the replacement character if the last character was never completed, and otherwise an empty string."""
         incomplete, self._incomplete = self._incomplete, b""
         return incomplete.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""What a reply's text turns out to be."""
+"""The three kinds of event that a reply's text is parsed into."""
 
 from msgspec import Struct
 

@@ -1,7 +1,8 @@
-"""One choice's text, sorted into reasoning, answer and calls as it arrives.
+"""Sorts one choice's text into reasoning, answer and tool calls as it arrives.
 
-transformers' parser reads each finished call. It does not find them: fed token by token it copies all of the reply
-each time, and it takes a marker inside a string for the end of the call.
+This module finds where each call begins and ends, and transformers' parser then reads the complete call. That parser is
+not used to find calls, for two reasons: fed token by token, it copies the whole reply each time, and it mistakes a
+marker inside a string for the end of the call.
 """
 
 import re
@@ -15,73 +16,77 @@ from baton_router.output.calls import CallReader, Tools
 from baton_router.output.events import Event, Reasoning, Text
 
 
-class Opening(Enum):
-    """Where the prompt leaves the reply."""
+class ReplyStart(Enum):
+    """The part of the reply in which the model starts, given how the prompt ends."""
 
-    FREE = auto()  # it may reason or not
-    REASONING = auto()  # reasoning has been opened
+    FREE = auto()  # the model decides whether to reason
+    REASONING = auto()  # the prompt has already opened the reasoning
     ANSWER = auto()  # reasoning is over or turned off
 
 
-class Expected(Struct, kw_only=True, frozen=True):
-    """What is known of a reply before its first token."""
+class ReplyFormat(Struct, kw_only=True, frozen=True):
+    """What is known about a reply's format before its first token. The parser and the grammar both follow it."""
 
     family: Family
     markers: Markers
     reader: CallReader
-    start: Opening
-    prefilled: bool  # the part that it starts in already has text
-    tools: Tools  # empty if it is not to be searched for calls
+    start: ReplyStart
+    prefilled: bool  # the prompt already holds some text of the part in which the reply starts
+    tools: Tools  # empty if the reply is not to be searched for tool calls
     one_call: bool
     is_json: bool  # a grammar makes the answer JSON, whose strings may spell any marker
 
 
 class ReplyParser:
-    """The events do not depend on how the text is cut. The space around reasoning and calls belongs to neither."""
+    """Turns streamed text into events. The result does not depend on how the text is cut into pieces.
 
-    def __init__(self, expected: Expected) -> None:
-        self.done = False  # the one call that was wanted is out, and the rest is ignored
-        self._expected = expected
-        self._syntax = expected.family.calls
+    Whitespace around the reasoning and around tool calls is dropped.
+    """
+
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self.done = False  # only one call was allowed and it has been reported, so the rest is ignored
+        self._format = reply_format
+        self._syntax = reply_format.family.calls
         self._events: list[Event] = []
-        self._held = ""  # may be the beginning of a marker
+        self._held = ""  # text that is held back because it may be the beginning of a marker
 
-        self._kind: type[Text | Reasoning] = Reasoning if expected.start is Opening.REASONING else Text
-        self._has_text = expected.prefilled  # in the present part
+        self._kind: type[Text | Reasoning] = Reasoning if reply_format.start is ReplyStart.REASONING else Text
+        self._has_text = reply_format.prefilled  # whether the current part has any text yet
         self._after_marker = self._has_reasoned = self._kind is Reasoning
-        self._space: list[str] = []  # sent only if more text follows it
+        self._space: list[str] = []  # trailing whitespace, which is held back until more text follows it
 
-        self._call: list[str] | None = None  # the opening marker and the pieces since
-        self._num_scanned = 0  # of those pieces, for strings
-        self._quote = ""  # that the scanned pieces leave open
+        self._call: list[str] | None = None  # inside a call: its opening marker and the pieces of text since
+        self._num_scanned = 0  # how many of those pieces have been scanned for strings
+        self._quote = ""  # the opening quote of a string that the scanned pieces have not closed
 
     def feed(self, text: str) -> list[Event]:
-        markers = self._expected.markers
+        markers = self._format.markers
         if self._held or markers.may_be_in(text):
             pieces, self._held = markers.split(self._held + text)
-            self._sort(pieces)
+            self._on_pieces(pieces)
         elif not self.done:
-            self._take(text)
+            self._on_text(text)
         events, self._events = self._events, []
         return events
 
     def finish(self) -> list[Event]:
-        self._sort(self._expected.markers.split_last(self._held))
+        self._on_pieces(self._format.markers.split_last(self._held))
         if not self.done:
             self._end_reply()
         return self._events
 
-    def _sort(self, pieces: list[str]) -> None:
+    def _on_pieces(self, pieces: list[str]) -> None:
+        """Handle a list in which plain text and markers alternate."""
         for index, piece in enumerate(pieces):
             if self.done:
                 return
-            if index % 2 == 0 or (self._expected.is_json and self._kind is Text and self._has_text):
-                self._take(piece)
+            if index % 2 == 0 or (self._format.is_json and self._kind is Text and self._has_text):
+                self._on_text(piece)
             else:
-                self._meet(piece)
+                self._on_marker(piece)
 
-    def _meet(self, marker: str) -> None:
-        syntax, reasoning = self._syntax, self._expected.family.reasoning
+    def _on_marker(self, marker: str) -> None:
+        syntax, reasoning = self._syntax, self._format.family.reasoning
         if self._call is not None:
             if (marker != syntax.close and marker not in syntax.opens) or self._is_in_string(self._call):
                 self._call.append(marker)
@@ -95,29 +100,30 @@ class ReplyParser:
         elif reasoning and marker == reasoning.open and not self._has_text:
             self._has_reasoned = True
             self._begin(Reasoning)
-        elif self._kind is Text and self._expected.tools and marker in syntax.opens:
+        elif self._kind is Text and self._format.tools and marker in syntax.opens:
             self._open_call(marker)
         elif not self._is_wrapper(marker):
-            self._take(self._expected.markers.without_special(marker))
+            self._on_text(self._format.markers.without_special(marker))
 
     def _is_wrapper(self, marker: str) -> bool:
-        reasoning = self._expected.family.reasoning
+        reasoning = self._format.family.reasoning
         if reasoning and self._has_reasoned and marker in reasoning.wrappers:
             return True
-        return bool(self._expected.tools) and marker in self._syntax.wrappers
+        return bool(self._format.tools) and marker in self._syntax.wrappers
 
-    def _take(self, text: str) -> None:
+    def _on_text(self, text: str) -> None:
         if self._call is not None:
             self._call.append(text)
         elif self._has_text or not self._begins_bare_call(text):
-            self._say(text)
+            self._emit_text(text)
         else:
             self._open_call("", text)
 
     def _begins_bare_call(self, text: str) -> bool:
-        return bool(self._syntax.bare and self._expected.tools) and self._kind is Text and text.lstrip()[:1] == "{"
+        return bool(self._syntax.bare and self._format.tools) and self._kind is Text and text.lstrip()[:1] == "{"
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
+        """Emit text as reasoning or answer, but hold back its trailing whitespace."""
         visible = text.rstrip()
         if visible:
             trailing = text[len(visible) :]
@@ -140,7 +146,10 @@ class ReplyParser:
         self._call, self._num_scanned, self._quote = [marker, text], 1, ""
 
     def _is_in_string(self, call: list[str]) -> bool:
-        """Scans only what is new, so that a string full of markers still takes linear time."""
+        """Whether the call's text so far ends inside a string.
+
+        Only the new pieces are scanned, so that a string full of markers still takes linear time.
+        """
         text = self._quote + "".join(call[self._num_scanned :])
         self._num_scanned, self._quote = len(call), ""
         for string in self._syntax.strings.finditer(text):
@@ -148,19 +157,19 @@ class ReplyParser:
         return bool(self._quote)
 
     def _end_call(self, close: str | None) -> None:
-        """Report the call, or else give its text back. `close` is None if no closing marker came."""
+        """Emit the call, or emit its text as ordinary text if it is malformed. `close` is None if it was not closed."""
         assert self._call is not None
         opening, text = self._call[0], "".join(self._call[1:])
         self._call = None
         is_whole = close is not None or self._syntax.close is None
-        tools = self._expected.tools
-        calls = self._expected.reader.read(text, tools) if is_whole and tools else []
+        tools = self._format.tools
+        calls = self._format.reader.read(text, tools) if is_whole and tools else []
         if calls:
-            self.done = self._expected.one_call
+            self.done = self._format.one_call
             self._events += calls[:1] if self.done else calls
             self._begin(Text)
         else:
-            self._say(self._expected.markers.without_special(opening + text + (close or "")))
+            self._emit_text(self._format.markers.without_special(opening + text + (close or "")))
 
     def _end_reply(self) -> None:
         if self._call is not None:
@@ -170,22 +179,22 @@ class ReplyParser:
 
 
 class ChannelParser(ReplyParser):
-    """gpt-oss writes a run of messages, each with a header that says what it is."""
+    """The parser for gpt-oss, whose reply is a series of messages, each with a header that says what it is."""
 
     _HEADER_WORDS = re.compile(r"<\|\w+\|>|\b(?:assistant|analysis|commentary|final)")
 
-    def __init__(self, expected: Expected) -> None:
-        super().__init__(expected)
-        is_in_message = expected.prefilled or expected.start is Opening.REASONING
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        super().__init__(reply_format)
+        is_in_message = reply_format.prefilled or reply_format.start is ReplyStart.REASONING
         self._header: list[str] | None = None if is_in_message else []
 
-    def _take(self, text: str) -> None:
+    def _on_text(self, text: str) -> None:
         if self._header is None:
-            super()._take(text)
+            super()._on_text(text)
         else:
             self._header.append(text)
 
-    def _meet(self, marker: str) -> None:
+    def _on_marker(self, marker: str) -> None:
         if self._header is None:
             if self._call is not None:
                 if self._is_in_string(self._call):
@@ -204,6 +213,6 @@ class ChannelParser(ReplyParser):
 
     def _end_reply(self) -> None:
         if self._header and self._HEADER_WORDS.sub("", header := "".join(self._header)).strip():
-            self._begin(Text)  # not a header after all, or that of a call that was cut off
-            self._say(self._expected.markers.without_special(header))
+            self._begin(Text)  # it was not a header after all, or it was the header of a call that was cut off
+            self._emit_text(self._format.markers.without_special(header))
         super()._end_reply()

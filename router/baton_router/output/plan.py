@@ -1,4 +1,4 @@
-"""How one request's replies are read and constrained."""
+"""Decides how a request's replies are parsed, and whether a grammar constrains them."""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from baton_router.constraints.requested import Constraints
 from baton_router.families.known import GPT_OSS, UNKNOWN, detect_family
 from baton_router.families.markers import Markers
 from baton_router.output.calls import CallReader, Tools
-from baton_router.output.parser import ChannelParser, Expected, Opening, ReplyParser
+from baton_router.output.parser import ChannelParser, ReplyFormat, ReplyParser, ReplyStart
 from baton_shared.errors import RequestError
 from baton_shared.rendering.chat import Chat
 
@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 _NUM_TAIL_TOKENS = 40  # enough for any marker, even at one byte a token
 
 
-class _Template:
-    """All that follows from a chat template and a tokenizer alone."""
+class _TemplateSyntax:
+    """What depends only on the chat template and the tokenizer, and so can be shared between requests."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.family = detect_family(source)
@@ -38,11 +38,14 @@ class _Template:
             )
 
 
-_template = lru_cache(maxsize=64)(_Template)
+_template = lru_cache(maxsize=64)(_TemplateSyntax)
 
 
 class ReplyPlan:
-    """Cheap to make. Raises `RequestError` for wishes that cannot be met. `chat` is None for a bare completion."""
+    """Provides one request's parsers and grammar. It is cheap to create.
+
+    Creating it raises `RequestError` if the constraints cannot be met. `chat` is None for a prompt with no template.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class ReplyPlan:
         self._tools = _callable_tools(chat, constraints)
         self._is_plain = not self._tools and template.family.reasoning is None
 
-        # The special tokens that the detokenizer must pass on. None of them gets past the parser.
+        # The special tokens that the detokenizer must keep, because the parser reads them. They never reach the client.
         self.kept_ids = frozenset[int]() if self._is_plain else template.markers.special_ids
         is_strict = any(tool.get("strict") for tool in self._tools.values())
         limits_calls = bool(self._tools) and (is_strict or constraints.tool_names is not None)
@@ -77,7 +80,7 @@ class ReplyPlan:
                     param="tool_choice",
                 )
             template.warn_of_unknown_syntax()
-        if self.constrained and self._expected.prefilled and self._expected.start is not Opening.REASONING:
+        if self.constrained and self._reply_format.prefilled and self._reply_format.start is not ReplyStart.REASONING:
             raise RequestError(
                 "A prefilled answer cannot be combined with a response format, a forced call or strict tools. "
                 "Remove the last assistant message.",
@@ -88,17 +91,17 @@ class ReplyPlan:
         """A parser for one choice, or None if all of the reply is text."""
         if self._is_plain:
             return None
-        return (ChannelParser if self._template.family.calls is GPT_OSS else ReplyParser)(self._expected)
+        return (ChannelParser if self._template.family.calls is GPT_OSS else ReplyParser)(self._reply_format)
 
     def grammar(self) -> str:
         """The checked grammar of a constrained reply. Call it in a thread. Raises `RequestError`."""
-        return reply_grammar(self._expected, self._constraints)
+        return reply_grammar(self._reply_format, self._constraints)
 
     @cached_property
-    def _expected(self) -> Expected:
+    def _reply_format(self) -> ReplyFormat:
         template, constraints, prefill = self._template, self._constraints, _prefill(self._chat)
         is_named = constraints.tool_choice == "required" and len(constraints.tool_names or ()) == 1
-        return Expected(
+        return ReplyFormat(
             family=template.family,
             markers=template.markers,
             reader=template.reader,
@@ -109,24 +112,25 @@ class ReplyPlan:
             is_json=constraints.schema is not None,
         )
 
-    def _start(self, prefill: str) -> Opening:
+    def _start(self, prefill: str) -> ReplyStart:
         syntax = self._template.family.reasoning
         if syntax is None or self._chat is None:
-            return Opening.ANSWER
+            return ReplyStart.ANSWER
         if prefill:
             is_open = prefill.lstrip().startswith(syntax.open) and syntax.close not in prefill
-            return Opening.REASONING if is_open else Opening.ANSWER
+            return ReplyStart.REASONING if is_open else ReplyStart.ANSWER
         tail = self._tokenizer.decode(list(self._prompt[-_NUM_TAIL_TOKENS:]), skip_special_tokens=False).rstrip()
         if tail.endswith(syntax.open):
-            return Opening.REASONING
-        # With gpt-oss, what closes reasoning also ends every prompt.
+            return ReplyStart.REASONING
+        # Every gpt-oss prompt ends in the text that closes reasoning, so for that family it says nothing.
         is_closed = tail.endswith(syntax.close) and self._template.family.calls is not GPT_OSS
         controls = self._chat.controls.values
         is_off = controls.get("enable_thinking", controls.get("thinking")) is False
-        return Opening.ANSWER if is_closed or is_off else Opening.FREE
+        return ReplyStart.ANSWER if is_closed or is_off else ReplyStart.FREE
 
 
 def _prefill(chat: Chat | None) -> str:
+    """The text of the last message if the reply continues it, and otherwise an empty string."""
     if chat is None or not chat.controls.values.get("continue_final_message"):
         return ""
     content = chat.messages[-1].get("content") or ""

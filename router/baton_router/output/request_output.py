@@ -1,4 +1,4 @@
-"""The one stream of output: a run's tokens become deltas, which every API formats, streamed or not."""
+"""Turns a request's tokens into deltas. Every API formats these same deltas, whether or not it streams."""
 
 import itertools
 from collections.abc import Sequence
@@ -28,16 +28,17 @@ class Delta(Struct, gc=False):
     tokens: list[TokenOutput]
     events: list[Event]
     finish: Finish | None = None
-    parts: "list[Delta] | None" = None  # in a total with logprobs: each token's delta, to tell what the token wrote
+    # Set only in a choice's total with logprobs: each token's own delta, which shows the text that it produced.
+    parts: "list[Delta] | None" = None
 
 
-class Choice(Struct, gc=False):
-    """Reads one choice's tokens: into text, up to any stop string, then apart into reasoning, answer and calls."""
+class ChoiceReader(Struct, gc=False):
+    """Reads one choice's tokens: decodes them, ends at a stop string, and parses out reasoning and tool calls."""
 
     detokenizer: Detokenizer
     stops: StopStrings | None
     parser: ReplyParser | None
-    kept_ids: frozenset[int]  # stop tokens have no text, but for these, which the parser reads
+    kept_ids: frozenset[int]  # a stop token produces no text unless it is one of these, which the parser needs
     min_tokens: int
 
     num_tokens: int = 0
@@ -85,13 +86,16 @@ class Choice(Struct, gc=False):
 
 
 class RequestOutput:
-    """All choices of a request that the fleet has admitted, numbered through its prompts. Its holder closes it."""
+    """The output of a request that workers have admitted. Whoever holds it must close it.
+
+    With several prompts, the choices are numbered consecutively: first those of the first prompt, and so on.
+    """
 
     def __init__(
         self,
         rendered_requests: Sequence[RenderedRequest],
         dispatched_requests: Sequence[DispatchedRequest],
-        choices: Sequence[Choice],
+        choices: Sequence[ChoiceReader],
     ) -> None:
         self.rendered_requests = rendered_requests
         self.dispatched_requests = dispatched_requests
@@ -104,9 +108,10 @@ class RequestOutput:
         )
 
     async def deltas(self) -> list[Delta]:
-        """Wait for the next step, while `num_open`. Safe to cancel.
+        """Wait for the next step's deltas. Call this only while `num_open` is not zero. It is safe to cancel.
 
-        A choice's tokens that come together share a delta, unless they have logprobs, which belong to a token's text.
+        Tokens of one choice that arrive together share a delta. Tokens with logprobs get one each, because logprobs
+        have to stay with the text of their own token.
         """
         outputs = await self._source.outputs()
         if not outputs:
@@ -129,7 +134,7 @@ class RequestOutput:
         return deltas
 
     async def whole(self) -> list[Delta]:
-        """Wait for the end. One delta for each choice, in order."""
+        """Wait until every choice has ended, and return one delta for each choice, in order, with all of its output."""
         with_logprobs = self.rendered_requests[0].sampling.num_logprobs is not None
         totals = [Delta(index, [], [], parts=[] if with_logprobs else None) for index in range(len(self.choices))]
         while self.num_open:
@@ -165,6 +170,7 @@ class RequestOutput:
 
 
 def _joined(events: list[Event]) -> list[Event]:
+    """Merge adjacent events of the same kind. Tool calls stay separate."""
     joined: list[Event] = []
     for kind, group in itertools.groupby(events, type):
         if kind is ToolCall:

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """The text ends before the first stop string to be completed, however it is cut into pieces."""
+    """Ends a text before the first stop string that is completed, however the text is cut into pieces."""
 
     __slots__ = ("_held", "_openings", "_stops", "found")
 
     def __init__(self, stops: Sequence[str]) -> None:
-        """`stops` is not empty, nor is any of them."""
+        """There must be at least one stop string, and none may be empty."""
         self._stops = stops
         self._openings = re.compile("[" + "".join(re.escape(stop[0]) for stop in stops) + "]")
         self._held = ""
         self.found: str | None = None
 
     def add(self, text: str) -> str:
-        """The text that is now certain to precede any stop string. Not to be called once one is `found`."""
+        """Add text, and return what is now certain to come before any stop string. Do not call once `found` is set."""
         text = self._held + text
         opening = self._openings.search(text)
         if opening is None:
@@ -36,5 +36,5 @@ class StopStrings:
         return text
 
     def end(self) -> str:
-        """What was held back in vain."""
+        """Return the text that was held back but did not become a stop string."""
         return self._held

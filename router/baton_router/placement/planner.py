@@ -1,4 +1,4 @@
-"""Where one job goes: applies placement to the fleet as it is now, a phase at a time. No I/O."""
+"""Chooses one request's workers, one phase at a time, from the current state of the fleet. It does no I/O."""
 
 from array import array
 from typing import Generic, Literal
@@ -6,29 +6,36 @@ from typing import Generic, Literal
 from msgspec import Struct
 
 from baton_router.fleet.view import Cohort, FleetView, M
-from baton_router.placement.scoring import Group, Placement, Prompt, place
+from baton_router.placement.scoring import Group, MatchedPrompt, Placement, place
 from baton_shared.block_keys import Chain
 
-# With `--disaggregate auto`, a generation worker computes this much of a prompt itself.
+# With `--disaggregate auto`, a request skips the context worker if its generation worker would have to compute at most
+# this many tokens of the prompt.
 AUTO_TOKENS = 256
 
-# "alone" is unsplit for want of a worker in the other role.
+# How a request's two phases are placed. With "split" they are on separate workers. With "auto" the generation worker
+# does both, because little of the prompt is left to compute. With "alone" one worker does both, because the other role
+# has no worker.
 Mode = Literal["split", "auto", "alone"]
 
 
 class Route(Struct, Generic[M], frozen=True):
+    """The worker that will generate a request's tokens, and whether a context worker computes the prompt for it."""
+
     mode: Mode
     cohort: Cohort[M]
     generation: Placement[M]
 
 
 class RoutePlanner(Generic[M]):
+    """Places one request. It remembers which workers have refused or failed it, for when it is placed again."""
+
     def __init__(
         self, view: FleetView[M], root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool
     ) -> None:
-        self.weights: str | None = None  # set once an answer has begun, since it has to stay on them
-        self.avoided: set[M] = set()  # full workers
-        self.suspects: set[M] = set()  # workers that failed on the job, and get it again only if no other can
+        self.weights: str | None = None  # set at the first output, since the rest must come from the same weights
+        self.avoided: set[M] = set()  # workers that refused the request because they were full
+        self.suspects: set[M] = set()  # workers that failed the request; used again only if no other is left
         self._view = view
         self._root = root
         self._prompt = prompt
@@ -38,7 +45,7 @@ class RoutePlanner(Generic[M]):
         self._hints: dict[int, list[bytes]] = {}
 
     def route(self) -> Route[M] | None:
-        """The generation worker, and whether it does both phases. None if no worker is left to try."""
+        """Choose the generation worker, and whether it does both phases. Returns None if no worker is left to try."""
         cohorts = [cohort for cohort in self._view.cohorts if self.weights in (None, cohort.format.weights)]
         cohorts = [cohort for cohort in cohorts if cohort.generation] or cohorts
         routes = [route for cohort in cohorts if (route := self._route_in(cohort))]
@@ -46,20 +53,29 @@ class RoutePlanner(Generic[M]):
         return min(routes[:: 1 if self._turn % 2 else -1], key=lambda route: route.generation.seconds, default=None)
 
     def context(self, route: Route[M]) -> Placement[M] | None:
-        """Asked only once the generation worker has admitted the job, so that it sees the latest load."""
+        """Choose the context worker.
+
+        Call this after the generation worker has admitted the request, so that the choice is based on the latest load.
+        """
         cohort = next((cohort for cohort in self._view.cohorts if cohort.format == route.cohort.format), None)
         if cohort and (group := self._allowed(cohort.context)):
             return place(self._match(cohort), group, cohort.everyone, self._turn, computes=True, generates=False)
         return None
 
     def expect(self, route: Route[M], placement: Placement[M]) -> None:
-        """Note that a worker is about to have the prompt. Of what it fetches, the source remains the better source."""
+        """Record that a worker is about to have the prompt's blocks, so that similar requests are drawn to it.
+
+        Blocks that it only fetches are left out, because the peer that already has them remains the better source.
+        """
         hints = self._hints[route.cohort.format.block_size]
         first = (len(self._prompt) - placement.num_to_compute) // route.cohort.format.block_size
         self._view.affinity.expect(placement.worker.slot, hints[min(first, len(hints) - 1) :])
 
     def expect_answer(self, worker: M, token_ids: list[int]) -> None:
-        """Note that a worker has computed these after the prompt. An agent's next turn comes before the table knows."""
+        """Record that a worker has the blocks of these generated tokens, which follow the prompt.
+
+        An agent sends its next turn at once, before these blocks have been published in Redis.
+        """
         if worker.serving and (chain := self._chains.get(size := worker.serving.format.block_size)):
             num_blocks, num_left = divmod(len(self._prompt), size)
             if num_left + len(token_ids) >= size:
@@ -67,7 +83,7 @@ class RoutePlanner(Generic[M]):
                 self._view.affinity.expect(worker.slot, Chain(chain.key(num_blocks), rest, size).hints())
 
     def avoid(self, worker: M) -> None:
-        """A worker has refused the job, so it is not about to have the prompt after all."""
+        """Do not choose this worker again, since it refused the request, and undo what `expect` recorded for it."""
         self.avoided.add(worker)
         for hints in self._hints.values():
             self._view.affinity.withdraw(worker.slot, hints)
@@ -89,9 +105,10 @@ class RoutePlanner(Generic[M]):
         allowed = [worker for worker in group.workers if worker not in self.avoided]
         return Group([worker for worker in allowed if worker not in self.suspects] or allowed)
 
-    def _match(self, cohort: Cohort[M]) -> Prompt:
+    def _match(self, cohort: Cohort[M]) -> MatchedPrompt:
+        """Find out how many of the prompt's blocks each worker has cached, at this cohort's block size."""
         size = cohort.format.block_size
         if size not in self._hints:
             self._chains[size] = Chain(self._root, self._prompt, size)
             self._hints[size] = self._chains[size].hints()
-        return Prompt(len(self._prompt), size, self._view.affinity.match(self._hints[size]))
+        return MatchedPrompt(len(self._prompt), size, self._view.affinity.match(self._hints[size]))

@@ -1,4 +1,7 @@
-"""Picks the worker that is predicted to serve a request soonest. Pure functions of the load and the matches."""
+"""Picks the worker that is predicted to serve a request soonest.
+
+These are pure functions of each worker's load and its match, which is how much of the prompt it has cached.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -12,19 +15,22 @@ from baton_router.fleet.affinity import Matches
 NUM_BEST_MATCHES = 8
 NUM_IN_ROTATION = 12
 
-# Stand-ins until workers have measured their rates. Only the ratio matters.
+# These are used until workers have measured their own rates. Only the ratio of fetching to computing matters.
 ASSUMED_COMPUTE_RATE = 10_000.0
 ASSUMED_FETCH_SPEEDUP = 10.0
 
-# A sequence lengthens each step of the others by about a token's work. Over an answer of 256 tokens, that costs the
-# newcomer and each of those already there this many tokens' time.
+# The cost of sharing a worker with one other sequence, in tokens of work. Each of the two makes the other's steps
+# longer by about one token's work, so over an answer of 256 tokens they lose 2 * 256 tokens' time together.
 SHARING_TOKENS = 512
 
-# A fetched token is stored twice. It pushes out another, which would have been used again with about this chance.
+# Fetching a token stores it on a second worker, where it evicts another token. This is roughly the chance that the
+# evicted token would have been used again, and so has to be recomputed.
 CROWDING = 0.25
 
 
 class Worker(Protocol):
+    """What scoring needs to know about a worker. Rates are in tokens a second, and None until they are measured."""
+
     slot: int
     queued_tokens: int
     num_sequences: int
@@ -36,7 +42,7 @@ W = TypeVar("W", bound=Worker)
 
 
 class Group(Generic[W]):
-    """Some workers, in the forms that placement looks them up in."""
+    """A set of workers to choose from, indexed by slot so that those with a match can be found quickly."""
 
     def __init__(self, workers: Iterable[W]) -> None:
         self.workers = list(workers)
@@ -47,7 +53,7 @@ class Group(Generic[W]):
         return len(self.workers)
 
     def holders(self, matches: Matches) -> Iterator[tuple[W, int]]:
-        """Members that have a match, with its length in blocks, longest first."""
+        """Yield each of these workers that has a match, with the match's length in blocks. The longest comes first."""
         for num_blocks, holders in matches:
             holders &= self._mask
             while holders:
@@ -56,32 +62,42 @@ class Group(Generic[W]):
                 yield self._by_slot[slot], num_blocks
 
 
-class Prompt(Struct, frozen=True):
+class MatchedPrompt(Struct, frozen=True):
+    """A prompt's length, and how many of its leading blocks each worker has cached."""
+
     num_tokens: int
     block_size: int
     matches: Matches
 
 
 class Placement(Struct, Generic[W], frozen=True):
+    """A chosen worker, and how it will get the prompt's KV: from its cache, from a peer, or by computing it."""
+
     worker: W
-    seconds: float  # predicted, with the delay that the request causes to others
-    num_local: int  # tokens that the worker has
+    seconds: float  # the predicted time, including the delay that the request causes to others
+    num_local: int  # prompt tokens that the worker has cached
     num_to_compute: int
-    source: W | None  # the peer to fetch the tokens between those from
+    source: W | None  # the peer to fetch from, for the tokens that are neither cached nor computed
 
 
 def place(
-    prompt: Prompt, group: Group[W], peers: Group[W], turn: int, *, computes: bool, generates: bool
+    prompt: MatchedPrompt, group: Group[W], peers: Group[W], turn: int, *, computes: bool, generates: bool
 ) -> Placement[W]:
-    """The best of `group` for the phases named. `turn` is any number that differs from request to request."""
+    """Choose the best worker of `group`, to compute the prompt, to generate, or to do both.
+
+    The worker may fetch blocks from any of `peers`. `turn` is any number that differs from request to request; it
+    spreads requests over workers that are equally good.
+    """
     candidates = _candidates(prompt, group, turn)
-    # One rate prices the request's own work everywhere. Otherwise noise in the rates would send all of a light load
-    # to one worker, and leave the other caches empty. A slow worker still shows in its queue.
+    # The request's own work is priced at the same mean rate on every worker. Otherwise, noise in the measured rates
+    # would send all of a light load to one worker and leave the other caches empty. A slow worker is still penalized,
+    # because its queue is priced at its own rate.
     compute_rate = _mean([worker.compute_rate for worker in candidates if worker.compute_rate]) or ASSUMED_COMPUTE_RATE
     fetch_rate = _mean([worker.fetch_rate for worker in candidates if worker.fetch_rate])
     fetch_rate = fetch_rate or compute_rate * ASSUMED_FETCH_SPEEDUP
     fetch_seconds = min(1 / fetch_rate + CROWDING / compute_rate, 1 / compute_rate)
-    # Computing also holds up the worker's other requests, which fetching does not.
+    # Fetching is worthwhile even at half the speed of computing, because it does not hold up the worker's other
+    # requests.
     may_fetch = computes and prompt.matches and 2 * fetch_rate > compute_rate
     source, num_at_source = _best_source(prompt, peers) if may_fetch else (None, 0)
     if not computes:
@@ -103,8 +119,11 @@ def place(
     return Placement(best, predict(best), num_local, num_to_compute, source if num_at_source > num_local else None)
 
 
-def _candidates(prompt: Prompt, group: Group[W], turn: int) -> dict[W, int]:
-    """The workers to score, and the tokens that each has. Of equals the first wins, so the rotation comes first."""
+def _candidates(prompt: MatchedPrompt, group: Group[W], turn: int) -> dict[W, int]:
+    """The workers to score, each with the number of prompt tokens that it has cached.
+
+    In a tie the first worker wins, so those that are picked in rotation are listed first.
+    """
     size = len(group)
     workers = [group.workers[(turn + offset) % size] for offset in range(min(size, NUM_IN_ROTATION))]
     candidates = {worker: _match_of(worker, prompt.matches) * prompt.block_size for worker in workers}
@@ -126,7 +145,7 @@ def _match_of(worker: Worker, matches: Matches) -> int:
     return 0
 
 
-def _best_source(prompt: Prompt, peers: Group[W]) -> tuple[W | None, int]:
+def _best_source(prompt: MatchedPrompt, peers: Group[W]) -> tuple[W | None, int]:
     """The least busy of the peers with the longest match."""
     worker, num_blocks = max(
         islice(peers.holders(prompt.matches), NUM_BEST_MATCHES),

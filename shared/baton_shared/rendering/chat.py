@@ -6,7 +6,10 @@ from msgspec import Struct
 
 
 class Controls(Struct, kw_only=True, frozen=True, omit_defaults=True):
-    """All that the guard looks at. It travels in every envelope, so that the worker reaches the router's verdict."""
+    """A request's template controls (its chat_template_kwargs), with everything else that the guard checks.
+
+    They travel in every envelope, so that the worker's guard reaches the same verdict as the router's.
+    """
 
     template: str | None = None  # the name of one of the model's templates
     has_tools: bool = False
@@ -17,6 +20,6 @@ class Controls(Struct, kw_only=True, frozen=True, omit_defaults=True):
 
 class Chat(Struct, kw_only=True, frozen=True, omit_defaults=True):
     messages: list[dict[str, Any]]  # in the shape of OpenAI's Chat Completions, with text only
-    tools: list[dict[str, Any]] = []  # likewise
+    tools: list[dict[str, Any]] = []  # also in the shape of Chat Completions
     controls: Controls = Controls()
     now: float = 0.0  # the router's clock, in seconds since the epoch, for templates that print the date

@@ -36,7 +36,10 @@ def merge_controls(
     has_tools: bool,
     allow_unused: bool,
 ) -> Controls:
-    """Lay the caller's controls over those that an API implies, and these over the operator's defaults."""
+    """Merge the three sources of controls.
+
+    The caller's (`requested`) override those that an API's fields imply (`injected`), which override the `defaults`.
+    """
     values = defaults | injected | requested
     inner_name = values.pop("chat_template", None)
     if inner_name is not None and not isinstance(inner_name, str):
@@ -55,16 +58,19 @@ def merge_controls(
 
 
 class Guard:
+    """Refuses controls that are reserved, that have a wrong value, or that the template never reads."""
+
     def __init__(self, token_names: Collection[str], special_tokens: Collection[str]) -> None:
         self._token_names = _STANDARD_TOKEN_NAMES.union(token_names)
         self._special_tokens = frozenset(special_tokens)
         self._warned: set[tuple[str, str]] = set()
 
     def readable(self, template: Template) -> list[str]:
-        """The controls that this template reads, less the switches and token names that every template takes."""
+        """The controls that this template reads, except the switches and token names that every template accepts."""
         return sorted(template.reads - _RESERVED - _SWITCHES - self._token_names)
 
     def token_overrides(self, controls: Controls) -> dict[str, str]:
+        """The controls that replace a named special token, such as `bos_token`."""
         return {key: value for key, value in controls.values.items() if key in self._token_names}
 
     def check(self, controls: Controls, template: Template) -> None:
@@ -77,7 +83,7 @@ class Guard:
             self._check_value(key, value)
             known = key in _ALWAYS_ACCEPTED or key in self._token_names or template.may_read(key)
             if not known and key not in controls.injected:
-                self._object_to(key[:_MAX_SHOWN_CHARS], template, only_warn=controls.allow_unused)
+                self._report_unread(key[:_MAX_SHOWN_CHARS], template, only_warn=controls.allow_unused)
         if all(controls.values.get(switch) for switch in _SWITCHES):
             raise GuardError(
                 "continue_final_message and add_generation_prompt cannot both be true. Set only one.",
@@ -97,7 +103,7 @@ class Guard:
             return
         raise GuardError(f"{key!r} in {_PARAM} {problem}.", param=_PARAM)
 
-    def _object_to(self, key: str, template: Template, *, only_warn: bool) -> None:
+    def _report_unread(self, key: str, template: Template, *, only_warn: bool) -> None:
         if only_warn:
             if len(self._warned) < _MAX_WARNINGS and (template.name, key) not in self._warned:
                 self._warned.add((template.name, key))

@@ -52,7 +52,7 @@ class _Turn(Struct):
 
 
 def normalize(messages: list[Message], dialect: Dialect, mark_reasoning: Callable[[str], str]) -> list[Message]:
-    """Return new messages. `mark_reasoning` is applied to what the assistant wrote."""
+    """Return new messages in the template's dialect. `mark_reasoning` is applied to all that the assistant wrote."""
     if not 1 <= len(messages) <= MAX_MESSAGES:
         raise RequestError(f"There are {len(messages)} messages. Send from 1 to {MAX_MESSAGES}.", param="messages")
     try:
@@ -74,6 +74,7 @@ def _merged(turns: list[_Turn], into: _Turn) -> _Turn:
 
 
 def _place_instructions(turns: list[_Turn], dialect: Dialect) -> list[_Turn]:
+    """Merge, rename or move system and developer messages, so that the template prints all of them."""
     leading = list(takewhile(lambda turn: turn.role in _INSTRUCTING, turns))
     rest = turns[len(leading) :]
     if not dialect.takes_developer:
@@ -88,12 +89,14 @@ def _place_instructions(turns: list[_Turn], dialect: Dialect) -> list[_Turn]:
 
 
 def _fold_instructions(turns: list[_Turn]) -> list[_Turn]:
-    """Put each instruction into the user or tool turn before it, else the one after it, else a user turn of its own.
+    """Merge system and developer messages into other turns, for a template that cannot print them where they are.
 
-    A turn that the model has answered never changes, so the prompt of the next request starts with this one's.
+    Each goes into the user or tool turn just before it. Failing that, it goes into the one just after it, or else
+    becomes a user turn. A turn that the model has already answered never changes, so the next request's prompt still
+    starts with this request's prompt.
     """
     groups: list[list[_Turn]] = []
-    host_role = "assistant"  # of the last group; "system" while it holds only instructions
+    host_role = "assistant"  # the role of the last group; "system" while it holds only instructions
     for turn in turns:
         if turn.role in _INSTRUCTING:
             joins = host_role != "assistant"
@@ -112,16 +115,18 @@ def _fold_instructions(turns: list[_Turn]) -> list[_Turn]:
 
 
 def _merge_repeats(turns: list[_Turn]) -> list[_Turn]:
+    """Merge consecutive turns of the same role, for a template that needs the roles to alternate."""
     merged = []
     for role, group in groupby(turns, lambda turn: turn.role):
-        run = list(group)
-        *earlier, last = run
+        repeats = list(group)
+        *earlier, last = repeats
         only_text = not any(turn.tool_calls or turn.reasoning_content or turn.reasoning for turn in earlier)
-        merged += [_merged(run, last)] if role in ("user", "assistant") and only_text else run
+        merged += [_merged(repeats, last)] if role in ("user", "assistant") and only_text else repeats
     return merged
 
 
 def _text_then_calls(turn: _Turn) -> list[_Turn]:
+    """Split a turn that has both text and tool calls, for a template that prints only one of the two."""
     if not (turn.tool_calls and turn.text):
         return [turn]
     return [msgspec.structs.replace(turn, tool_calls=None), _Turn("assistant", tool_calls=turn.tool_calls)]
@@ -165,7 +170,11 @@ def _write_call(call: _Call, style: CallStyle, dialect: Dialect) -> Message:
 
 
 def _as_object(arguments: Any) -> dict[str, Any]:
-    """Models do write broken calls, and clients send them back. What is no object is kept, as the value of one."""
+    """A tool call's arguments as an object.
+
+    Models do write malformed calls, and clients send them back. Anything that is not an object is therefore kept, under
+    the key "arguments".
+    """
     if isinstance(arguments, str):
         try:
             arguments = msgspec.json.decode(arguments.strip() or "{}")

@@ -21,7 +21,7 @@ from baton_shared.rendering.tokens.vocabulary import Vocabulary
 
 
 class Renderer:
-    """Safe to use from several threads. Token ids come as arrays of type "I"."""
+    """Turns a chat into token ids, which it returns as an array of type "I". It is safe to use from several threads."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         sources = {name: _clean(source) for name, source in sorted(vocabulary.templates.items())}
@@ -34,7 +34,8 @@ class Renderer:
 
         special_tokens = {added[token_id].content for token_id in self.special_ids}
         special_tokens.update(vocabulary.named_tokens.values())
-        # Tokens such as <tool_call> are often not special. Whitespace tokens are text even where a template has them.
+        # An added token is a control token if it is special or declared as one, or if a template writes it, since
+        # tokens such as <tool_call> are often not special. Whitespace tokens stay text even if a template writes them.
         written = "\0".join(text for name, source in sources.items() for text in literals(parse(name, source)))
         structural = special_tokens.union(vocabulary.declared_controls)
         contents = (token.content for token in added.values())
@@ -99,7 +100,7 @@ class Renderer:
             raise StartupError(f"--default-chat-template-kwargs cannot be used. {error.message}") from error
 
     def render(self, chat: Chat, tenant: str = "") -> "array[int]":
-        """Guard, normalize, render and tokenize. Ids of earlier text are reused within one `tenant` only."""
+        """Check, normalize, render and tokenize a chat. Cached token ids are reused only within the same `tenant`."""
         return self._encoder.encode(self._render_marked(chat), tenant)
 
     def render_text(self, chat: Chat) -> str:
@@ -129,7 +130,8 @@ def _read_template(path: str) -> str:
         raise StartupError(f"--chat-template must name a Jinja file in UTF-8: {error}") from error
     if not source.strip():
         raise StartupError(f"--chat-template names an empty file, {path}. Give a Jinja template.")
-    return source.rstrip() if source.rstrip().endswith("%}") else source  # blank lines there are the editor's
+    # Blank lines after the last statement come from the editor, and are not meant for the prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 def _clean(source: str) -> str:

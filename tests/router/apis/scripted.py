@@ -68,14 +68,16 @@ def events_of(text):
     return [json.loads(line) for line in lines if line != "[DONE]"]
 
 
-class ScriptedRun:
+class ScriptedRequest:
     """A step is a list of outputs, an exception to raise, or an event to wait for."""
 
     context_worker, generation_worker = "context-1", "generation-1"
 
-    def __init__(self, job, steps, num_cached_tokens):
+    def __init__(self, rendered, steps, num_cached_tokens):
         self.num_cached_tokens = num_cached_tokens
-        self.prompt_scores = [logprobs_of(each, job.sampling) for each in job.prompt[1:] if job.sampling.score_prompt]
+        self.prompt_scores = [
+            logprobs_of(each, rendered.sampling) for each in rendered.prompt[1:] if rendered.sampling.score_prompt
+        ]
         self.stopped = set()
         self.closed = asyncio.Event()
         self._steps = deque(steps)
@@ -112,8 +114,8 @@ class ScriptedFleet:
         self.num_cached_tokens = 0
         self.tokens_per_step = 1
         self.interruptions = {}  # steps to insert, by their place
-        self.refusals = {}  # errors to raise, by the number of jobs so far
-        self.jobs, self.runs = [], []
+        self.refusals = {}  # errors to raise, by the number of requests so far
+        self.rendered_requests, self.dispatched_requests = [], []
         self._renderer = renderer
         self.say("Hi there.")
 
@@ -122,26 +124,26 @@ class ScriptedFleet:
         encode = self._renderer.encode
         self._replies = deque([*(encode(r, False) if isinstance(r, str) else r), *encode(END, False)] for r in replies)
 
-    async def start(self, job):
-        if refusal := self.refusals.get(len(self.jobs)):
+    async def start(self, rendered):
+        if refusal := self.refusals.get(len(self.rendered_requests)):
             raise refusal
-        choices = [self._outputs(job, choice) for choice in range(job.sampling.num_choices)]
+        choices = [self._outputs(rendered, choice) for choice in range(rendered.sampling.num_choices)]
         rows, size = [[each for each in row if each] for row in zip_longest(*choices)], self.tokens_per_step
         steps = [[each for row in rows[at : at + size] for each in row] for at in range(0, len(rows), size)]
         for place, step in self.interruptions.items():
             steps.insert(place, step)
-        self.jobs.append(job)
-        self.runs.append(ScriptedRun(job, steps, self.num_cached_tokens))
-        return self.runs[-1]
+        self.rendered_requests.append(rendered)
+        self.dispatched_requests.append(ScriptedRequest(rendered, steps, self.num_cached_tokens))
+        return self.dispatched_requests[-1]
 
-    def _outputs(self, job, choice):
-        token_ids, sampling = self._replies[0], job.sampling
+    def _outputs(self, rendered, choice):
+        token_ids, sampling = self._replies[0], rendered.sampling
         self._replies.rotate(-1)
         for number in range(1, sampling.max_tokens + 1):
             token_id = token_ids[(number - 1) % len(token_ids)]
             stops = token_id in sampling.stop_token_ids
             reason = "stop" if stops else "length" if number == sampling.max_tokens else None
-            yield TokenOutput(job.id, choice, token_id, reason, logprobs_of(token_id, sampling))
+            yield TokenOutput(rendered.id, choice, token_id, reason, logprobs_of(token_id, sampling))
             if stops:
                 return
 
@@ -164,17 +166,17 @@ class Router:
         return events_of(reply.text) if fields.get("stream") else reply.json()
 
     async def refused(self, path, status=400, **fields):
-        num_jobs, reply = len(self.fleet.jobs), await self.post(path, **fields)
-        assert (reply.status_code, len(self.fleet.jobs)) == (status, num_jobs), reply.text
+        num_requests, reply = len(self.fleet.rendered_requests), await self.post(path, **fields)
+        assert (reply.status_code, len(self.fleet.rendered_requests)) == (status, num_requests), reply.text
         return reply.json()["error"]
 
     @property
-    def job(self):
-        return self.fleet.jobs[-1]
+    def rendered(self):
+        return self.fleet.rendered_requests[-1]
 
     @property
     def prompt(self):
-        return self.renderer.decode(self.job.prompt)
+        return self.renderer.decode(self.rendered.prompt)
 
 
 @cache
@@ -213,4 +215,4 @@ async def scripted_router(redis_url, template="qwen3", generation_config=None, k
             yield Router(f"http://127.0.0.1:{runner.addresses[0][1]}", http, renderer, fleet, redis)
         finally:
             await runner.cleanup()
-    assert all(run.closed.is_set() for run in fleet.runs), "a run was left open"
+    assert all(dispatched.closed.is_set() for dispatched in fleet.dispatched_requests), "a request was left open"

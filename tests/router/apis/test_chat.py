@@ -39,7 +39,7 @@ async def test_an_answer_has_its_text_and_usage(router, stream):
     assert summary(completion.choices[0]) == (None, "Hi there.", [], "stop")
     assert router.prompt == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     usage = completion.usage
-    assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (len(router.job.prompt), 3)
+    assert (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) == (len(router.rendered.prompt), 3)
     assert usage.completion_tokens == len(router.renderer.encode("Hi there." + END, False))
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
 
@@ -87,7 +87,7 @@ async def test_without_parallel_calls_the_choice_stops_after_one(router):
     router.fleet.say(TWO_CALLS)
     (choice,) = (await complete(router, False, tools=TOOLS, parallel_tool_calls=False)).choices
     assert (len(choice.message.tool_calls), choice.finish_reason) == (1, "tool_calls")
-    assert router.fleet.runs[0].stopped == {0}
+    assert router.fleet.dispatched_requests[0].stopped == {0}
 
 
 @both_ways
@@ -128,7 +128,7 @@ async def test_logprobs_cover_every_token_and_spell_its_bytes(router, stream):
 async def test_token_ids_are_returned_when_asked_for(router):
     expected = list(router.renderer.encode("Hi there." + END, False))
     body = await router.accepted(CHAT, return_token_ids=True)
-    assert (body["prompt_token_ids"], body["choices"][0]["token_ids"]) == (list(router.job.prompt), expected)
+    assert (body["prompt_token_ids"], body["choices"][0]["token_ids"]) == (list(router.rendered.prompt), expected)
     chunks = await router.accepted(CHAT, return_token_ids=True, stream=True)
     assert chunks[0]["prompt_token_ids"] == body["prompt_token_ids"]
     assert [token_id for chunk in chunks for token_id in chunk["choices"][0]["token_ids"]] == expected
@@ -147,11 +147,11 @@ async def test_sampling_comes_from_the_request_then_from_the_model(serve):
     config = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.1, "eos_token_id": [7, 9]}
     router = await serve(generation_config=config)
     await router.accepted(CHAT, max_tokens=1, temperature=None)
-    first = router.job.sampling
+    first = router.rendered.sampling
     assert (first.temperature, first.top_k, first.top_p, first.repetition_penalty) == (0.6, 20, 0.95, 1.1)
     assert first.stop_token_ids == {7, 9}
     await router.accepted(CHAT, max_tokens=1)
-    assert router.job.sampling.seed != first.seed
+    assert router.rendered.sampling.seed != first.seed
 
     extras = {"min_p": 0.1, "presence_penalty": 1, "frequency_penalty": -1, "logit_bias": {"5": -100}, "priority": -2}
     await router.accepted(
@@ -165,10 +165,10 @@ async def test_sampling_comes_from_the_request_then_from_the_model(serve):
         cache_salt="s",
         **extras,
     )
-    own = router.job.sampling
+    own = router.rendered.sampling
     assert (own.temperature, own.top_k, own.seed, own.stop_token_ids) == (0, 0, 2**64 - 1, {3})
     assert (own.min_p, own.presence_penalty, own.frequency_penalty, own.logit_bias) == (0.1, 1, -1, {5: -100})
-    assert (router.job.cache_salt, router.job.priority) == ("s", -2)
+    assert (router.rendered.cache_salt, router.rendered.priority) == ("s", -2)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ async def test_choices_are_numbered_through_a_batch(router, stream):
     for choice in [chunk.choices[0] async for chunk in reply] if stream else reply.choices:
         texts[choice.index] += choice.text
     assert texts == ["xa", "xbb ", "yccc", "ydddd "]
-    assert [run.stopped for run in router.fleet.runs] == [{1}, {1}]
-    assert len({job.id for job in router.fleet.jobs}) == 2
+    assert [dispatched.stopped for dispatched in router.fleet.dispatched_requests] == [{1}, {1}]
+    assert len({rendered.id for rendered in router.fleet.rendered_requests}) == 2
 
 
 async def test_token_ids_go_in_and_come_out_as_they_are(router):
@@ -36,7 +36,7 @@ async def test_token_ids_go_in_and_come_out_as_they_are(router):
 async def test_echo_scores_the_prompt_and_offsets_point_into_the_text(router, max_tokens):
     body = await router.accepted(COMPLETIONS, prompt="The user</s> asks", echo=True, logprobs=1, max_tokens=max_tokens)
     (choice,) = body["choices"]
-    logprobs, prompt = choice["logprobs"], router.job.prompt
+    logprobs, prompt = choice["logprobs"], router.rendered.prompt
     assert choice["text"] == "The user</s> asks" + "Hi"[:max_tokens]
     assert (body["usage"]["completion_tokens"], choice["finish_reason"]) == (max_tokens, "length")
     assert logprobs["token_logprobs"][: len(prompt)] == [None, *(-token_id / 8 for token_id in prompt[1:])]
@@ -57,7 +57,7 @@ async def test_streamed_logprobs_are_the_unstreamed_ones(router):
 async def test_a_batch_that_is_admitted_in_part_is_given_up(router):
     router.fleet.refusals[1] = RequestError("Full.", status=429)
     assert (await router.post(COMPLETIONS, prompt=["a", "b"])).status_code == 429
-    assert router.fleet.runs[0].closed.is_set()
+    assert router.fleet.dispatched_requests[0].closed.is_set()
 
 
 async def test_a_failure_ends_the_whole_batch(router):

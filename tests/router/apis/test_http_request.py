@@ -43,7 +43,7 @@ async def client_stream(router, path):
 @both_ways
 async def test_a_reply_names_its_request_and_its_workers(router, path, stream):
     headers = (await router.post(path, headers={"x-request-id": "mine"}, stream=stream)).headers
-    assert headers["x-request-id"] == router.job.id != "mine"
+    assert headers["x-request-id"] == router.rendered.id != "mine"
     assert (headers["x-baton-context-worker"], headers["x-baton-generation-worker"]) == ("context-1", "generation-1")
     assert headers["content-type"] == ("text/event-stream" if stream else "application/json")
 
@@ -51,10 +51,10 @@ async def test_a_reply_names_its_request_and_its_workers(router, path, stream):
 @every_api
 async def test_the_budget_is_cut_to_what_the_prompt_leaves(router, path):
     await router.accepted(path, max_tokens=32000, max_output_tokens=32000)
-    assert len(router.job.prompt) + router.job.sampling.max_tokens == 8192
-    router.fleet.max_model_len = len(router.job.prompt) + 1
+    assert len(router.rendered.prompt) + router.rendered.sampling.max_tokens == 8192
+    router.fleet.max_model_len = len(router.rendered.prompt) + 1
     await router.accepted(path)
-    assert router.job.sampling.max_tokens == 1
+    assert router.rendered.sampling.max_tokens == 1
     router.fleet.max_model_len -= 1
     await router.refused(path, stream=True)
 
@@ -101,8 +101,8 @@ async def test_a_fault_of_the_router_is_logged_without_its_message(router, strea
     router.fleet.interruptions[3] = ValueError(" ".join(["private", "words"]))
     reply = await router.post(CHAT, stream=stream)
     error = (events_of(reply.text)[-1] if stream else reply.json())["error"]
-    assert error["type"] == "server_error" and router.job.id in error["message"]
-    assert router.job.id in caplog.text and "private words" not in caplog.text + reply.text
+    assert error["type"] == "server_error" and router.rendered.id in error["message"]
+    assert router.rendered.id in caplog.text and "private words" not in caplog.text + reply.text
 
 
 @pytest.mark.parametrize(
@@ -137,13 +137,13 @@ async def test_the_official_clients_read_past_keep_alives(serve, path):
 
 @every_api
 @both_ways
-async def test_a_hang_up_closes_the_run(router, path, stream):
+async def test_a_hang_up_closes_the_request(router, path, stream):
     router.fleet.interruptions[2] = asyncio.Event()
     request = asyncio.create_task(router.post(path, stream=stream))
-    while not router.fleet.runs:
+    while not router.fleet.dispatched_requests:
         await asyncio.sleep(0.001)
     request.cancel()
-    await router.fleet.runs[0].closed.wait()
+    await router.fleet.dispatched_requests[0].closed.wait()
 
 
 @every_api
@@ -225,7 +225,7 @@ async def test_a_byte_order_mark_and_crlf_change_nothing(router):
     await router.accepted(CHAT)
     data = codecs.BOM_UTF8 + json.dumps(BODIES[CHAT], indent=1).replace("\n", "\r\n").encode()
     assert (await router.http.post(router.url + CHAT, content=data)).status_code == 200
-    assert router.job.prompt == router.fleet.jobs[0].prompt
+    assert router.rendered.prompt == router.fleet.rendered_requests[0].prompt
 
 
 async def test_a_body_past_the_limit_is_refused_whether_or_not_it_states_its_length(serve):
@@ -258,7 +258,7 @@ async def test_every_route_takes_a_key_once_there_is_one(serve):
     for path in ("/v1/models", "/v1/responses/resp_1"):
         assert (await router.http.get(router.url + path)).status_code == 401
     await router.accepted(CHAT, headers={"authorization": "Bearer secret"})
-    assert router.job.tenant
+    assert router.rendered.tenant
 
 
 async def test_unknown_paths_and_methods_get_json_and_one_label(router):

@@ -90,7 +90,7 @@ async def test_usage_adds_up_to_the_count_from_the_first_event(router):
     for usage in (start["message"]["usage"], end["usage"]):
         assert (usage["input_tokens"], usage["cache_read_input_tokens"]) == (count - 64, 64)
         assert usage["cache_creation_input_tokens"] == 0
-    assert count == len(router.job.prompt)
+    assert count == len(router.rendered.prompt)
 
 
 async def test_the_billing_header_never_reaches_the_prompt(router):
@@ -98,7 +98,7 @@ async def test_the_billing_header_never_reaches_the_prompt(router):
     header = "x-anthropic-billing-header: cc_version=2.1; cch=1a2b3;"
     for system in ([{"type": "text", "text": text} for text in (header, "Be brief.")], f"{header}\nBe brief."):
         await router.accepted(MESSAGES, system=system)
-        assert router.job.prompt == router.fleet.jobs[0].prompt
+        assert router.rendered.prompt == router.fleet.rendered_requests[0].prompt
 
 
 async def test_a_last_assistant_message_is_continued(router):
@@ -111,7 +111,7 @@ async def test_a_last_assistant_message_that_adds_nothing_is_answered_afresh(rou
     last = {"role": "assistant", "content": content}
     await router.accepted(MESSAGES, messages=HELLO)
     await router.accepted(MESSAGES, messages=[*HELLO, last])
-    assert router.job.prompt == router.fleet.jobs[0].prompt
+    assert router.rendered.prompt == router.fleet.rendered_requests[0].prompt
     await router.refused(MESSAGES, messages=[last])
 
 
@@ -151,7 +151,7 @@ async def test_advisory_fields_of_the_beta_api_are_accepted(router):
         extra_body={"a_new_field": {"x": 1}},
     )
     assert message.content[0].text == "Hi there."
-    assert message._request_id == router.job.id
+    assert message._request_id == router.rendered.id
 
 
 async def test_overflow_reads_as_anthropic_words_it(router):

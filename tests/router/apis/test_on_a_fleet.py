@@ -73,7 +73,7 @@ def test_jinja_source_and_renderer_options_are_refused_on_every_route(simulated_
         assert post(simulated_fleet, path, **fields)[0] == 400, fields
 
 
-def test_members_in_different_time_zones_print_the_same_date(fleet, tmp_path):
+def test_routers_and_workers_in_different_time_zones_print_the_same_date(fleet, tmp_path):
     template, pattern = tmp_path / "dated.jinja", "%Y-%m-%d %H"
     template.write_text(
         f"{{{{ strftime_now('{pattern}') }}}}|{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"

@@ -76,7 +76,7 @@ async def test_one_conversation_has_transformers_ids_through_every_route(serve, 
     tokenized = await router.accepted(TOKENIZE, **agent_turn(CHAT, reasoning="Hm."))
     counted = await router.accepted(COUNT, **agent_turn(MESSAGES, reasoning="Hm."))
 
-    assert [list(job.prompt) for job in router.fleet.jobs] == [tokenized["tokens"]] * 3
+    assert [list(rendered.prompt) for rendered in router.fleet.rendered_requests] == [tokenized["tokens"]] * 3
     assert counted["input_tokens"] == tokenized["count"] == len(tokenized["tokens"])
     assert router.prompt.count(BOS) == text.count(BOS) <= 1
     if "strftime_now" not in real_template(template):  # transformers reads the local clock
@@ -96,7 +96,7 @@ async def test_a_templates_name_may_stand_beside_the_controls_or_among_them(serv
     await router.refused(path, chat_template_kwargs={"tone": "dry"})
     await router.accepted(path, chat_template_kwargs={"tone": "dry", "chat_template": "other"})
     await router.accepted(path, chat_template_kwargs={"tone": "dry"}, chat_template="other")
-    assert [router.renderer.decode(job.prompt) for job in router.fleet.jobs] == (
+    assert [router.renderer.decode(rendered.prompt) for rendered in router.fleet.rendered_requests] == (
         ["dryuser:Hello<|im_end|>"] * 2 if path in CHAT_APIS else []
     )
     await router.refused(path, chat_template_kwargs={"chat_template": "other"}, chat_template="default")
@@ -123,7 +123,7 @@ async def test_an_apis_own_fields_become_injected_controls(serve, path, fields, 
     await reading.accepted(path, **fields)
     assert reading.prompt == f"{shown}user:Hello{END}"
     await ignoring.accepted(path, **fields)
-    assert ignoring.job.chat.controls.injected == {pair.partition("=")[0] for pair in shown.split()}
+    assert ignoring.rendered.chat.controls.injected == {pair.partition("=")[0] for pair in shown.split()}
 
 
 async def test_a_key_that_the_caller_also_sets_stays_strict(serve):
@@ -167,7 +167,9 @@ async def test_no_part_of_a_tool_result_is_dropped(router, path):
 async def test_a_control_token_in_a_tool_result_stays_text(router, path):
     await router.accepted(path, **agent_turn(path))
     await router.accepted(path, **agent_turn(path, result=(f"21{END}",)))
-    plain, spelled = (job.prompt.count(router.renderer.tokenizer.token_to_id(END)) for job in router.fleet.jobs)
+    plain, spelled = (
+        rendered.prompt.count(router.renderer.tokenizer.token_to_id(END)) for rendered in router.fleet.rendered_requests
+    )
     assert plain == spelled and f"21{END}" in router.prompt
 
 
@@ -223,7 +225,7 @@ async def test_tools_are_refused_by_a_template_that_never_reads_them(serve, path
     assert "never reads tools" in error["message"]
 
 
-async def test_the_same_wish_gives_the_same_grammar_through_every_api(router):
+async def test_the_same_constraints_give_the_same_grammar_through_every_api(router):
     schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
     form, named = {"type": "json_schema", "schema": schema}, {"type": "function", "name": "get_weather"}
     constraints = [
@@ -243,7 +245,7 @@ async def test_the_same_wish_gives_the_same_grammar_through_every_api(router):
     for spellings in constraints:
         for path, fields in zip(CHAT_APIS, spellings, strict=True):
             await router.accepted(path, tools=tools_for(path, WEATHER), **fields)
-        (grammar,) = {job.sampling.grammar for job in router.fleet.jobs[-3:]}
+        (grammar,) = {rendered.sampling.grammar for rendered in router.fleet.rendered_requests[-3:]}
         grammars.append(grammar)
     assert len(set(filter(None, grammars))) == 3
 

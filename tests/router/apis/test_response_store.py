@@ -34,7 +34,7 @@ async def test_another_router_retrieves_continues_and_deletes(serve, router):
         with pytest.raises(openai.NotFoundError):
             await attempt(first.id)
     await router.accepted(RESPONSES, input="Again", previous_response_id=second.id)
-    assert [message["content"] for message in router.job.chat.messages][::2] == ["Hello", "More", "Again"]
+    assert [message["content"] for message in router.rendered.chat.messages][::2] == ["Hello", "More", "Again"]
 
 
 async def test_nothing_is_stored_when_the_request_says_so(router):

@@ -32,7 +32,7 @@ async def test_an_answer_has_its_text_and_usage(router, stream):
     response = await create(router, stream, metadata={"k": "v"})
     assert (response.output_text, response.status, response.metadata) == ("Hi there.", "completed", {"k": "v"})
     usage = response.usage
-    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens) == (len(router.job.prompt), 2)
+    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens) == (len(router.rendered.prompt), 2)
     assert usage.total_tokens == usage.input_tokens + usage.output_tokens
 
 
@@ -47,7 +47,7 @@ async def test_a_tool_round_trip_is_the_same_replayed_or_continued(router, strea
     await create(router, stream, tools=TOOLS, input=[*HELLO, *replayed(first), *results], store=False)
     assert TWO_CALLS in router.prompt and router.prompt.count("<tool_response>\nDone") == 2
     await create(router, stream, tools=TOOLS, input=results, previous_response_id=first.id)
-    assert router.job.prompt == router.fleet.jobs[-2].prompt
+    assert router.rendered.prompt == router.fleet.rendered_requests[-2].prompt
 
 
 async def test_every_item_is_added_grows_and_is_done(router):
@@ -142,7 +142,7 @@ async def test_tools_may_come_as_an_item(router):
     await router.accepted(RESPONSES, tools=TOOLS)
     item = {"type": "additional_tools", "role": "developer", "tools": TOOLS[1:]}
     await router.accepted(RESPONSES, tools=TOOLS[:1], input=[item, *HELLO])
-    assert router.job.prompt == router.fleet.jobs[0].prompt
+    assert router.rendered.prompt == router.fleet.rendered_requests[0].prompt
 
 
 async def test_advisory_fields_are_accepted(router):

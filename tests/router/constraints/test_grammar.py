@@ -360,6 +360,6 @@ def test_calls_fit_random_schemas(name):
         ),
     ],
 )
-def test_wishes_that_cannot_be_met_are_refused(tools, options, reason):
+def test_constraints_that_cannot_be_met_are_refused(tools, options, reason):
     with pytest.raises(RequestError, match=reason):
         model("qwen3").plan(tools, **options)

@@ -4,13 +4,13 @@ from array import array
 from baton_router.fleet.affinity import Affinity
 from baton_router.fleet.view import FleetView, WorkerState
 from baton_router.placement.planner import RoutePlanner
-from baton_router.placement.scoring import Group, Prompt, place
+from baton_router.placement.scoring import Group, MatchedPrompt, place
 from baton_shared.messages import CacheFormat, Serving, Status
 
 BLOCK = 64
 
 
-def member(slot, role="generation", weights="w", **status):
+def make_worker(slot, role="generation", weights="w", **status):
     worker = WorkerState(f"{role}-{slot}", role, slot)
     worker.serving = Serving(CacheFormat(weights, "float32", BLOCK, ()), 8192, 30)
     worker.hear(Status("ready", **{"compute_rate": 1000.0, "fetch_rate": 20_000.0} | status))
@@ -19,40 +19,48 @@ def member(slot, role="generation", weights="w", **status):
 
 def placed(workers, matches, turn=0, computes=True, generates=False):
     group = Group(workers)
-    return place(Prompt(100 * BLOCK, BLOCK, matches), group, group, turn, computes=computes, generates=generates)
+    return place(MatchedPrompt(100 * BLOCK, BLOCK, matches), group, group, turn, computes=computes, generates=generates)
 
 
 def test_the_longest_match_wins_among_idle_workers():
-    best = placed([member(slot) for slot in range(3)], [(90, 0b010), (40, 0b100)])
+    best = placed([make_worker(slot) for slot in range(3)], [(90, 0b010), (40, 0b100)])
     assert (best.worker.slot, best.num_local, best.num_to_compute, best.source) == (1, 90 * BLOCK, 10 * BLOCK, None)
 
 
 def test_a_long_queue_sends_the_request_to_a_worker_that_fetches_the_prefix():
-    best = placed([member(0, queued_tokens=50_000), member(1)], [(90, 0b01)])
+    best = placed([make_worker(0, queued_tokens=50_000), make_worker(1)], [(90, 0b01)])
     assert (best.worker.slot, best.source.slot, best.num_to_compute) == (1, 0, 10 * BLOCK)
 
 
 def test_a_prefix_is_computed_where_fetching_is_much_slower():
-    best = placed([member(0, queued_tokens=50_000, fetch_rate=100.0), member(1, fetch_rate=100.0)], [(90, 0b01)])
+    best = placed(
+        [make_worker(0, queued_tokens=50_000, fetch_rate=100.0), make_worker(1, fetch_rate=100.0)], [(90, 0b01)]
+    )
     assert (best.worker.slot, best.source, best.num_to_compute) == (1, None, 100 * BLOCK)
 
 
 def test_a_queue_is_judged_by_its_workers_rate():
-    workers = [member(0, queued_tokens=1000, compute_rate=100.0), member(1, queued_tokens=4000, compute_rate=1000.0)]
+    workers = [
+        make_worker(0, queued_tokens=1000, compute_rate=100.0),
+        make_worker(1, queued_tokens=4000, compute_rate=1000.0),
+    ]
     assert placed(workers, []).worker.slot == 1
 
 
 def test_idle_workers_take_turns_whatever_their_measured_rates():
-    workers = [member(slot, compute_rate=rate) for slot, rate in enumerate([900.0, 1100.0, None])]
+    workers = [make_worker(slot, compute_rate=rate) for slot, rate in enumerate([900.0, 1100.0, None])]
     assert [placed(workers, [], turn).worker.slot for turn in range(3)] == [0, 1, 2]
 
 
 def test_generation_goes_to_the_worker_with_fewer_sequences():
-    assert placed([member(0, running=9), member(1, running=2)], [], computes=False, generates=True).worker.slot == 1
+    assert (
+        placed([make_worker(0, running=9), make_worker(1, running=2)], [], computes=False, generates=True).worker.slot
+        == 1
+    )
 
 
 def test_the_holder_is_found_in_a_fleet_of_a_thousand():
-    workers = [member(slot) for slot in range(1000)]
+    workers = [make_worker(slot) for slot in range(1000)]
     assert {
         placed(workers, [(90, 1 << 777), (1, 2**1000 - 1 - (1 << 777))], turn).worker.slot for turn in range(50)
     } == {777}
@@ -60,7 +68,9 @@ def test_the_holder_is_found_in_a_fleet_of_a_thousand():
 
 def test_the_phases_go_to_like_workers_and_an_answer_stays_on_its_weights():
     view = FleetView()
-    view.regroup([member(0, "context", "old"), member(1, "generation", "new"), member(2, "generation", "old")])
+    view.regroup(
+        [make_worker(0, "context", "old"), make_worker(1, "generation", "new"), make_worker(2, "generation", "old")]
+    )
     routes = {}
     for weights in ("old", "new", "gone"):
         planner = RoutePlanner(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
@@ -96,8 +106,8 @@ def test_an_expectation_lapses_unless_the_worker_confirms_it():
     assert affinity.match([b"a", b"b"]) == [(1, 0b1000)]
 
 
-def test_a_job_leaves_a_worker_that_failed_on_it_if_there_is_another():
-    view, workers = FleetView(), [member(0), member(1, running=50)]
+def test_a_request_leaves_a_worker_that_failed_on_it_if_there_is_another():
+    view, workers = FleetView(), [make_worker(0), make_worker(1, running=50)]
     view.regroup(workers)
     planner = RoutePlanner(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
     chosen = []
@@ -109,7 +119,7 @@ def test_a_job_leaves_a_worker_that_failed_on_it_if_there_is_another():
 
 def test_the_next_turn_finds_an_answer_before_its_worker_reports_it():
     view = FleetView()
-    view.regroup(workers := [member(0), member(1)])
+    view.regroup(workers := [make_worker(0), make_worker(1)])
     planner = RoutePlanner(view, bytes(32), array("I", range(100)), 0, may_skip_context=False)
     planner.route()
     planner.expect_answer(workers[1], list(range(100, 330)))
@@ -119,7 +129,7 @@ def test_the_next_turn_finds_an_answer_before_its_worker_reports_it():
 
 def test_a_worker_that_refused_a_prompt_is_no_source_for_it():
     view = FleetView()
-    view.regroup([member(0), member(1)])
+    view.regroup([make_worker(0), make_worker(1)])
     planner = RoutePlanner(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
     planner.expect(route := planner.route(), route.generation)
     planner.avoid(route.generation.worker)

@@ -1,4 +1,7 @@
-"""The console at `/`. Its files hold no data, so they need no key: the page asks the router as any client does."""
+"""The web console at `/`.
+
+Its files hold no data, so they are served without a key. The page gets its data from the router as any client does.
+"""
 
 from functools import partial
 from pathlib import Path

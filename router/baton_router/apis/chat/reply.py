@@ -1,4 +1,4 @@
-"""From deltas to a Chat Completions reply."""
+"""Formats a request's output as a Chat Completions reply."""
 
 import secrets
 from typing import Any
@@ -7,7 +7,7 @@ from baton_router.apis.chat.request import ChatBody
 from baton_router.apis.choices import ChoicesReply
 from baton_router.apis.http_request import HttpRequest, data_event
 from baton_router.apis.logprobs import logprob_entries
-from baton_router.intake.turns import tool_call
+from baton_router.intake.messages import tool_call
 from baton_router.output.events import Reasoning, Text
 from baton_router.output.request_output import Delta, RequestOutput
 
@@ -54,14 +54,14 @@ class ChatReply(ChoicesReply):
             if isinstance(event, Text):
                 message["content"] = message.get("content", "") + event.text
             elif isinstance(event, Reasoning):
-                # Clients know reasoning by either name.
+                # Clients differ in which of these two fields they read.
                 message["reasoning_content"] = message["reasoning"] = message.get("reasoning", "") + event.text
             else:
                 call = tool_call(f"call_{secrets.token_hex(12)}", event.name, event.arguments)
                 message.setdefault("tool_calls", []).append({"index": self._num_calls[delta.choice], **call})
                 self._num_calls[delta.choice] += 1
         if delta.finish and not self._num_calls[delta.choice]:
-            message.setdefault("content", "")  # only a message with calls may have none
+            message.setdefault("content", "")  # the content may be null only in a message with tool calls
         return message
 
     def _logprobs(self, delta: Delta) -> dict[str, Any] | None:

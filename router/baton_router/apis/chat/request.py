@@ -1,4 +1,4 @@
-"""From a Chat Completions body to the internal request."""
+"""Converts a Chat Completions body to a `ParsedRequest`."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,8 +9,8 @@ from baton_router.apis.choices import ChoicesBody
 from baton_router.apis.fields import Effort, Name, effort_controls
 from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import Budget, Conversation, NumLogprobs, ParsedRequest
-from baton_router.intake.turns import Images, Part, content_of, tool_call
+from baton_router.intake.messages import Images, Part, content_of, tool_call
+from baton_router.intake.request import Conversation, MaxTokens, NumLogprobs, ParsedRequest
 from baton_shared.errors import RequestError
 
 
@@ -20,7 +20,7 @@ class _LegacyFunctions(Unsupported):
 
 class _Called(Struct):
     name: str
-    arguments: Any = None  # whatever a model once wrote; the renderer makes sense of it
+    arguments: Any = None  # may be anything that a model wrote earlier; the renderer normalizes it
 
 
 class _ToolCall(Struct):
@@ -68,8 +68,8 @@ class _AllowedChoice(Struct, tag="allowed_tools"):
 
 class ChatBody(ChoicesBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
-    max_tokens: Budget | None = None
-    max_completion_tokens: Budget | None = None
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
     logprobs: bool | None = None
     top_logprobs: NumLogprobs | None = None
     tools: list[dict[str, Any]] | None = None  # untyped, since templates print their keys in the caller's order
@@ -77,7 +77,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
 
-    # Controls that may also stand beside chat_template_kwargs.
+    # These template controls may be set here, at the top level, as well as in chat_template_kwargs.
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[dict[str, Any]] | None = None

@@ -1,4 +1,4 @@
-"""From deltas to a Messages reply."""
+"""Formats a request's output as a Messages reply."""
 
 import secrets
 from typing import Any
@@ -13,7 +13,8 @@ from baton_shared.errors import RequestError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
-# Clients send back only thinking that has a signature. Baton reads the thinking itself, and checks none.
+# Clients send a thinking block back only if it has a signature, so each gets this constant one. Baton reads the block's
+# text, and never checks the signature.
 _SIGNATURE = "baton"
 
 
@@ -40,7 +41,7 @@ class MessagesReply:
                 if type(event) is not self._open_kind or isinstance(event, ToolCall):
                     events += self._close_block()
                     events.append(self._open_block(event))
-                events.append(self._block_delta(_growth(event)))
+                events.append(self._block_delta(_delta_of(event)))
             if delta.finish:
                 events += self._close_block()
                 events.append({"type": "message_delta", "delta": _ending(delta.finish), "usage": self._usage()})
@@ -50,7 +51,8 @@ class MessagesReply:
         return named_event({"type": "message_stop"})
 
     def keep_alive(self) -> bytes:
-        # This may precede message_start, which has to wait until the cache's share of the prompt is known.
+        # A ping may come before message_start, because that event has to wait until the number of cached tokens is
+        # known.
         return named_event({"type": "ping"})
 
     def failure(self, error: RequestError) -> bytes:
@@ -62,8 +64,8 @@ class MessagesReply:
         block = _block(ToolCall(event.name, "{}") if isinstance(event, ToolCall) else type(event)(""))
         return {"type": "content_block_start", "index": self._index, "content_block": block}
 
-    def _block_delta(self, growth: dict[str, str]) -> dict[str, Any]:
-        return {"type": "content_block_delta", "index": self._index, "delta": growth}
+    def _block_delta(self, delta: dict[str, str]) -> dict[str, Any]:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def _close_block(self) -> list[dict[str, Any]]:
         if self._open_kind is None:
@@ -85,7 +87,7 @@ class MessagesReply:
         }
 
     def _usage(self) -> dict[str, int]:
-        """The three kinds of input add up to the prompt. Writing to the cache is no kind of its own here."""
+        """The three input counts add up to the prompt's length. Tokens written to the cache count as ordinary input."""
         return {
             "input_tokens": self._output.num_prompt_tokens - self._output.num_cached_tokens,
             "cache_read_input_tokens": self._output.num_cached_tokens,
@@ -103,7 +105,8 @@ def _block(event: Event) -> dict[str, Any]:
     return {"type": "tool_use", "id": tool_use_id, "name": event.name, "input": msgspec.Raw(event.arguments)}
 
 
-def _growth(event: Event) -> dict[str, str]:
+def _delta_of(event: Event) -> dict[str, str]:
+    """The delta that appends this event to the open content block."""
     if isinstance(event, Text):
         return {"type": "text_delta", "text": event.text}
     if isinstance(event, Reasoning):

@@ -1,4 +1,4 @@
-"""From a Messages body to the internal request."""
+"""Converts a Messages body to a `ParsedRequest`."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,8 +7,17 @@ from msgspec import Meta, Struct
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, thinking_controls
 from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import Budget, Conversation, ParsedRequest, Stops
-from baton_router.intake.turns import Images, Part, Turns, as_content, content_of, function_tool, text_of, texts_of
+from baton_router.intake.messages import (
+    Images,
+    MessageBuilder,
+    Part,
+    as_content,
+    content_of,
+    function_tool,
+    text_of,
+    texts_of,
+)
+from baton_router.intake.request import Conversation, MaxTokens, ParsedRequest, Stops
 from baton_shared.errors import RequestError
 
 # Claude Code begins its system prompt with this line. It changes with every request, which would defeat the cache.
@@ -36,7 +45,7 @@ class _Block(Part):
     def readable(self) -> str | None:
         if self.type == "document" and isinstance(self.source, _Source) and self.source.type == "text":
             return "\n\n".join(filter(None, (self.title, self.source.data)))
-        if self.type == "tool_reference":  # what a tool search found; deferred tools are listed with the others
+        if self.type == "tool_reference":  # a tool search's result; the tool itself is already in the prompt
             return f"The tool {self.tool_name} can now be called."
         return super().readable()
 
@@ -82,6 +91,8 @@ class _ContextManagement(Struct):
 
 
 class CountBody(Body, kw_only=True):
+    """The body of /v1/messages/count_tokens: the fields of a Messages body that the prompt depends on."""
+
     messages: Annotated[list[_Message], Meta(min_length=1)]
     system: str | list[_Block] | None = None
     tools: list[_Tool] | None = None
@@ -93,7 +104,7 @@ class CountBody(Body, kw_only=True):
 
 
 class MessagesBody(CountBody, kw_only=True):
-    max_tokens: Budget
+    max_tokens: MaxTokens
     stop_sequences: Stops | None = None
     tool_choice: _ToolChoice | None = None
     output_format: SchemaFormat | None = None  # the older spelling of output_config.format
@@ -110,17 +121,17 @@ def adapt(body: MessagesBody, images: Images) -> ParsedRequest:
 
 
 def conversation_of(body: CountBody, images: Images) -> Conversation:
-    turns = Turns()
+    builder = MessageBuilder()
     if system := _without_billing_header(texts_of(body.system or [], "system", images)):
-        turns.say("system", as_content(system))
+        builder.add_message("system", as_content(system))
     for index, message in enumerate(body.messages):
         param = f"messages[{index}].content"
         if message.role == "assistant":
-            _add_assistant(turns, message.content, param, images)
+            _add_assistant(builder, message.content, param, images)
         else:
-            _add_user(turns, message, param, images)
+            _add_user(builder, message, param, images)
     tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())]
-    messages = turns.messages()
+    messages = builder.messages()
     return body.conversation(messages, tools, _injected(body, messages))
 
 
@@ -131,23 +142,23 @@ def _without_billing_header(texts: list[str]) -> list[str]:
     return texts
 
 
-def _add_assistant(turns: Turns, content: str | list[_Block], param: str, images: Images) -> None:
+def _add_assistant(builder: MessageBuilder, content: str | list[_Block], param: str, images: Images) -> None:
     if isinstance(content, str):
-        turns.answer(content)
+        builder.add_text(content)
         return
     for index, block in enumerate(content):
         if block.type == "tool_use":
-            turns.call(block.id, block.name, block.input)
+            builder.add_tool_call(block.id, block.name, block.input)
         elif block.type == "thinking":
-            turns.think(block.thinking)
+            builder.add_reasoning(block.thinking)
         elif block.type != "redacted_thinking":  # only Anthropic can read that
-            turns.answer(text_of(block, f"{param}[{index}]", images))
+            builder.add_text(text_of(block, f"{param}[{index}]", images))
 
 
-def _add_user(turns: Turns, message: _Message, param: str, images: Images) -> None:
-    """Tool results come first, as messages of their own, since they must follow their calls."""
+def _add_user(builder: MessageBuilder, message: _Message, param: str, images: Images) -> None:
+    """Add a user's message. Its tool results come first, as separate messages, because they must follow the calls."""
     if isinstance(message.content, str):
-        turns.say(message.role, message.content)
+        builder.add_message(message.role, message.content)
         return
     texts = []
     for index, block in enumerate(message.content):
@@ -156,11 +167,11 @@ def _add_user(turns: Turns, message: _Message, param: str, images: Images) -> No
             content = (
                 block.content if isinstance(block.content, str) else convert(block.content or [], list[_Block], where)
             )
-            turns.result(block.tool_use_id, content_of(content, where, images))
+            builder.add_tool_result(block.tool_use_id, content_of(content, where, images))
         else:
             texts.append(text_of(block, f"{param}[{index}]", images))
     if texts or not message.content:
-        turns.say(message.role, as_content(texts))
+        builder.add_message(message.role, as_content(texts))
 
 
 def _tool(tool: _Tool, param: str) -> dict[str, Any]:
@@ -175,6 +186,7 @@ def _tool(tool: _Tool, param: str) -> dict[str, Any]:
 
 
 def _injected(body: CountBody, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """The template controls that the body's other fields imply."""
     injected = thinking_controls(body.thinking.type != "disabled") if body.thinking else {}
     if body.output_config and body.output_config.effort:
         injected["reasoning_effort"] = body.output_config.effort

@@ -1,4 +1,7 @@
-"""From deltas to a Responses reply. The unstreamed reply is what the stream's last event holds."""
+"""Formats a request's output as a Responses reply.
+
+A reply that is not streamed is built in the same way: it is the response that the stream's last event would hold.
+"""
 
 import asyncio
 import secrets
@@ -11,7 +14,7 @@ import msgspec
 from baton_router.apis.errors import responses_error
 from baton_router.apis.http_request import HttpRequest, named_event
 from baton_router.apis.logprobs import logprob_entries
-from baton_router.apis.responses.request import Adapted, Item, ResponsesBody, extend
+from baton_router.apis.responses.request import AdaptedRequest, Item, ResponsesBody, extend
 from baton_router.apis.responses.store import ResponseStore
 from baton_router.apis.responses.tools import custom_input
 from baton_router.output.events import Reasoning, Text, ToolCall
@@ -29,16 +32,16 @@ class ResponsesReply:
         body: ResponsesBody,
         model: str,
         output: RequestOutput,
-        adapted: Adapted,
+        adapted: AdaptedRequest,
         store: ResponseStore,
     ) -> None:
-        self._call = http.info
+        self._info = http.info
         self._vocabulary = http.service.vocabulary
         self._output = output
         self._adapted = adapted
         self._store = store
-        self._items: list[_Json] = []  # those that are done
-        self._response = _new_response(f"resp_{http.info.id}", body, model, output, adapted.toolbox.offered)
+        self._items: list[_Json] = []  # the output items that are complete
+        self._response = _new_response(f"resp_{http.info.id}", body, model, output, adapted.tool_set.offered)
         self._cut_short = False
 
         self._unsent: list[_Json] = []
@@ -46,7 +49,7 @@ class ResponsesReply:
         self._emit("response.created", response=dict(self._response))
         self._emit("response.in_progress", response=dict(self._response))
 
-        # The message or reasoning item that is growing.
+        # The state of the message or reasoning item that is being written.
         self._open_kind: type[Text | Reasoning] | None = None
         self._place: _Json = {}
         self._pieces: list[str] = []
@@ -116,13 +119,17 @@ class ResponsesReply:
             self._close_text("incomplete" if self._cut_short else "completed")
 
     def _drop_tokens_before(self, text: str) -> None:
-        """The markers and the space before a message's first `text` make no event, and are no part of the message."""
+        """Drop the logprobs of the tokens that come before `text`, which is the first text of a message.
+
+        Those tokens are markers and whitespace. They produce no event, and are not part of the message.
+        """
         spellings = [self._vocabulary.bytes_of(token.token_id) for token in self._unclaimed]
         written, wanted = b"".join(spellings), text.encode()
         start = 0 if written.startswith(wanted) else written.rfind(wanted)
         del self._unclaimed[: sum(end <= start for end in accumulate(map(len, spellings)))]
 
     def _claim_logprobs(self) -> list[_Json]:
+        """Assign the logprobs of the tokens since the last event to the open message, and return them."""
         logprobs = logprob_entries(self._unclaimed, self._vocabulary)
         self._unclaimed.clear()
         self._logprobs += logprobs
@@ -131,7 +138,7 @@ class ResponsesReply:
     def _add_text(self, event: Text | Reasoning) -> None:
         if self._open_kind is None:
             self._open_kind, self._pieces, self._logprobs = type(event), [], []
-            item_id = _mint("msg" if isinstance(event, Text) else "rs")
+            item_id = _new_id("msg" if isinstance(event, Text) else "rs")
             self._place = {"item_id": item_id, "output_index": len(self._items), "content_index": 0}
             self._begin_item(self._text_item("in_progress", []))
             self._emit("response.content_part.added", **self._place, part=self._part("", []))
@@ -168,12 +175,12 @@ class ResponsesReply:
         return {"type": "reasoning", "summary": [], **item}
 
     def _add_call(self, call: ToolCall) -> None:
-        origin = self._adapted.toolbox.origin(call.name)
+        origin = self._adapted.tool_set.origin(call.name)
         if origin.is_custom:
             kind, prefix, key, value = "custom_tool_call", "ctc", "input", custom_input(call.arguments)
         else:
             kind, prefix, key, value = "function_call", "fc", "arguments", call.arguments
-        item = {"type": kind, "id": _mint(prefix), "call_id": _mint("call"), "name": origin.name}
+        item = {"type": kind, "id": _new_id(prefix), "call_id": _new_id("call"), "name": origin.name}
         if origin.namespace:
             item["namespace"] = origin.namespace
         place = {"item_id": item["id"], "output_index": len(self._items)}
@@ -190,7 +197,10 @@ class ResponsesReply:
         self._items.append(item)
 
     async def _conclude(self) -> None:
-        """The response is stored before the client hears of its end, so that the next turn finds it."""
+        """Complete the response and store it.
+
+        This happens before the client sees the end, so its next turn finds it.
+        """
         response = self._response
         response |= {"output": self._items, "usage": _usage(self._output)}
         if self._cut_short:
@@ -199,17 +209,17 @@ class ResponsesReply:
             response |= {"status": "completed", "completed_at": int(time.time())}
         if response["store"]:
             history = extend(self._adapted.history, msgspec.convert(self._items, list[Item]), "refuse")
-            response["store"] = await self._store.save(self._call.tenant, response, history)
+            response["store"] = await self._store.save(self._info.tenant, response, history)
 
 
-def _mint(prefix: str) -> str:
+def _new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
 def _new_response(
     response_id: str, body: ResponsesBody, model: str, output: RequestOutput, tools: list[_Json]
 ) -> _Json:
-    """It shows what applies, which is not always what was asked for."""
+    """A response with no output yet. It shows the values in effect, which may differ from the requested ones."""
     sampling = output.rendered_requests[0].sampling
     return {
         "id": response_id,

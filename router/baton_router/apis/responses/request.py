@@ -1,4 +1,4 @@
-"""From a Responses body to the internal request."""
+"""Converts a Responses body to a `ParsedRequest`."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, effort_controls
-from baton_router.apis.responses.tools import Toolbox, custom_arguments, function_name
+from baton_router.apis.responses.tools import ToolSet, custom_arguments, function_name
 from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.request import Budget, NumLogprobs, ParsedRequest
-from baton_router.intake.turns import Images, Part, Turns, content_of, texts_of
+from baton_router.intake.messages import Images, MessageBuilder, Part, content_of, texts_of
+from baton_router.intake.request import MaxTokens, NumLogprobs, ParsedRequest
 from baton_shared.errors import RequestError
 
-# What OpenAI's own tools leave in a history. The tools are left out, and so is this.
+# The items that OpenAI's hosted tools leave in a history. Baton ignores those tools, so it ignores these items too.
 _HOSTED_ITEMS = frozenset(
     {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_list_tools"}
 )
@@ -24,7 +24,7 @@ class _ServerState(Unsupported):
 
 
 class Item(Struct):
-    """An item of any type. One that is sent back needs neither its id nor its status."""
+    """An input or output item of any type. A client that sends an output item back may omit its id and status."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -63,7 +63,7 @@ class ResponsesBody(Body, kw_only=True):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
-    max_output_tokens: Budget | None = None
+    max_output_tokens: MaxTokens | None = None
     include: list[str] | None = None
     top_logprobs: NumLogprobs | None = None
     reasoning: _Reasoning | None = None
@@ -81,43 +81,46 @@ class ResponsesBody(Body, kw_only=True):
     prompt: _ServerState | None = None
 
 
-class Adapted(Struct):
+class AdaptedRequest(Struct):
+    """The parsed request, with what the reply needs in order to name tool calls and to store the conversation."""
+
     request: ParsedRequest
-    toolbox: Toolbox
+    tool_set: ToolSet
     history: list[dict[str, Any]]  # what a later response continues: all messages but the instructions
 
 
-def adapt(body: ResponsesBody, earlier: Sequence[dict[str, Any]], images: Images) -> Adapted:
+def adapt(body: ResponsesBody, earlier: Sequence[dict[str, Any]], images: Images) -> AdaptedRequest:
     items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     history = extend(earlier, items, images)
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     if not history and not instructions:
         raise RequestError("input is missing or empty. Send a string or a list of items.", param="input")
-    toolbox = Toolbox()
-    toolbox.offer(body.tools or [], "tools")
+    tool_set = ToolSet()
+    tool_set.offer(body.tools or [], "tools")
     for index, item in enumerate(items):
         if item.type == "additional_tools":
-            toolbox.offer(item.tools or [], f"input[{index}].tools")
+            tool_set.offer(item.tools or [], f"input[{index}].tools")
     injected = effort_controls(body.reasoning.effort if body.reasoning else None)
     with_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
     request = ParsedRequest(
-        source=body.conversation(instructions + history, toolbox.functions, injected),
+        source=body.conversation(instructions + history, tool_set.functions, injected),
         options=body,
         max_tokens=body.max_output_tokens,
         constraints=_constraints(body),
         num_logprobs=body.top_logprobs or 0 if with_logprobs else None,
     )
-    return Adapted(request, toolbox, history)
+    return AdaptedRequest(request, tool_set, history)
 
 
 def extend(earlier: Sequence[dict[str, Any]], items: Sequence[Item], images: Images) -> list[dict[str, Any]]:
-    turns = Turns(earlier)
+    """Return the `earlier` messages, followed by the messages that `items` stand for."""
+    builder = MessageBuilder(earlier)
     for index, item in enumerate(items):
-        _add_item(turns, item, f"input[{index}]", images)
-    return turns.messages()
+        _add_item(builder, item, f"input[{index}]", images)
+    return builder.messages()
 
 
-def _add_item(turns: Turns, item: Item, param: str, images: Images) -> None:
+def _add_item(builder: MessageBuilder, item: Item, param: str, images: Images) -> None:
     match item.type:
         case "message":
             if item.role is None or item.content is None:
@@ -125,17 +128,17 @@ def _add_item(turns: Turns, item: Item, param: str, images: Images) -> None:
                 raise RequestError(f"{param} is missing.", param=param)
             if item.role == "assistant":
                 for text in texts_of(item.content, f"{param}.content", images):
-                    turns.answer(text)
+                    builder.add_text(text)
             else:
-                turns.say(item.role, content_of(item.content, f"{param}.content", images))
+                builder.add_message(item.role, content_of(item.content, f"{param}.content", images))
         case "reasoning":
             for text in texts_of(item.content or item.summary or [], f"{param}.content", images):
-                turns.think(text)
+                builder.add_reasoning(text)
         case "function_call" | "custom_tool_call":
             arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
-            turns.call(item.call_id or "", function_name(item.name, item.namespace), arguments)
+            builder.add_tool_call(item.call_id or "", function_name(item.name, item.namespace), arguments)
         case "function_call_output" | "custom_tool_call_output":
-            turns.result(item.call_id or "", content_of(item.output or "", f"{param}.output", images))
+            builder.add_tool_result(item.call_id or "", content_of(item.output or "", f"{param}.output", images))
         case "additional_tools":
             pass  # templates take all tools in one place
         case "item_reference":

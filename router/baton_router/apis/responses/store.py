@@ -1,7 +1,8 @@
-"""Stored responses. They live in Redis, so that any router continues them, but Redis can neither read nor move them.
+"""Stored responses. They are kept in Redis, so that any router can continue them.
 
-A record is its format version, the id of the fleet's key, a nonce, then AES-GCM of its content. The record's name,
-which holds its model, its tenant and its id, is authenticated with it.
+A record consists of its format version, the id of the fleet's key, a nonce, and its content encrypted with AES-GCM. The
+record's name, which holds its model, tenant and id, is authenticated with the content. So someone with access to Redis
+can neither read a record nor move it to another name.
 """
 
 import asyncio
@@ -47,7 +48,7 @@ redis.call('SET', KEYS[3], total, 'EX', ARGV[2])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
 """
 
-# Deletes a record and gives its room back. The same KEYS.
+# Deletes a record, and subtracts its size from the tenant's total. KEYS are the same as above.
 _DELETE = """
 local size = redis.call('STRLEN', KEYS[1])
 if size > 0 and redis.call('LREM', KEYS[2], -1, size .. ' ' .. KEYS[1]) > 0 and redis.call('EXISTS', KEYS[3]) > 0 then
@@ -57,9 +58,9 @@ return redis.call('DEL', KEYS[1])
 """
 
 
-class Stored(Struct):
+class StoredResponse(Struct):
     response: Raw
-    history: Raw  # all of the conversation, so that no response needs an earlier one
+    history: Raw  # the whole conversation, so that no response depends on an earlier one
 
     def messages(self) -> list[dict[str, Any]]:
         return msgspec.json.decode(self.history, type=list[dict[str, Any]])
@@ -77,7 +78,7 @@ class ResponseStore:
         self._delete = redis.register_script(_DELETE)
 
     async def save(self, tenant: str, response: dict[str, Any], history: list[dict[str, Any]]) -> bool:
-        """False if it is too large or Redis is down. Neither is worth losing the answer for."""
+        """Return False if the record is too large or Redis is down. In both cases the client still gets its answer."""
         names, key = self._names(tenant, response["id"]), self._keyring.current
         header = _VERSION + key.id + os.urandom(_NONCE.stop - _NONCE.start)
         content = msgspec.json.encode({"response": response, "history": history})
@@ -89,7 +90,7 @@ class ResponseStore:
                     return True
         return False
 
-    async def load(self, tenant: str, response_id: str) -> Stored | None:
+    async def load(self, tenant: str, response_id: str) -> StoredResponse | None:
         name = self._names(tenant, response_id)[0]
         async with _reaching_redis():
             record = await self._redis.get(name)
@@ -103,14 +104,17 @@ class ResponseStore:
         except InvalidTag:
             logger.warning("The stored response %s was altered in Redis, and is ignored.", name)
             return None
-        return msgspec.json.decode(content, type=Stored)
+        return msgspec.json.decode(content, type=StoredResponse)
 
     async def delete(self, tenant: str, response_id: str) -> bool:
         async with _reaching_redis():
             return bool(await self._delete(self._names(tenant, response_id)))
 
     def _names(self, tenant: str, response_id: str) -> list[str]:
-        """Of the record, its tenant's queue and their total size. Fleets without keys all have the same tenant."""
+        """The Redis keys of the record, of its tenant's queue, and of the tenant's total size.
+
+        They include the model, because all fleets without API keys have the same tenant.
+        """
         prefix = f"baton:responses:{_VERSION[0]}:{self._model_fingerprint}:{_digest(tenant)}"
         return [f"{prefix}:{_digest(response_id)}", f"{prefix}:queue", f"{prefix}:bytes"]
 

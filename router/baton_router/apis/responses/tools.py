@@ -1,4 +1,4 @@
-"""The Responses API's kinds of tool, as the plain functions that a chat template knows."""
+"""Converts the Responses API's kinds of tool to plain functions, which are all that a chat template knows."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from baton_router.apis.fields import Name
 from baton_router.intake.body import convert
-from baton_router.intake.turns import function_tool
+from baton_router.intake.messages import function_tool
 from baton_shared.errors import RequestError
 
 # A custom tool takes free text. To the model it is a function of one string.
@@ -46,7 +46,7 @@ class _CustomArguments(Struct):
     input: str
 
 
-class Origin(Struct, frozen=True):
+class ToolOrigin(Struct, frozen=True):
     """The caller's tool that a function stands for."""
 
     name: str
@@ -54,11 +54,13 @@ class Origin(Struct, frozen=True):
     is_custom: bool = False
 
 
-class Toolbox:
+class ToolSet:
+    """A request's tools as functions, with a way back from a function's name to the caller's tool."""
+
     def __init__(self) -> None:
         self.functions: list[dict[str, Any]] = []
-        self.offered: list[dict[str, Any]] = []  # the caller's tools, less those that only OpenAI can run
-        self._origins: dict[str, Origin] = {}
+        self.offered: list[dict[str, Any]] = []  # the caller's tools, without those that only OpenAI can run
+        self._origins: dict[str, ToolOrigin] = {}
 
     def offer(self, tools: list[dict[str, Any]], within: str) -> None:
         for index, tool in enumerate(tools):
@@ -70,22 +72,25 @@ class Toolbox:
                     self._add(convert(tool, _Custom, param), None, param)
                 case "namespace":
                     namespace = convert(tool, _Namespace, param)
-                    for member in namespace.tools:
-                        self._add(member, namespace, param)
+                    for inner_tool in namespace.tools:
+                        self._add(inner_tool, namespace, param)
                 case _:
                     continue
             self.offered.append(tool)
 
-    def origin(self, function_name: str) -> Origin:
-        """A model may call a function that it was never offered. The client decides what to tell it."""
-        return self._origins.get(function_name) or Origin(function_name)
+    def origin(self, function_name: str) -> ToolOrigin:
+        """The tool behind a function's name.
+
+        If the model made the name up, it is passed on for the client to handle.
+        """
+        return self._origins.get(function_name) or ToolOrigin(function_name)
 
     def _add(self, tool: _Function | _Custom, namespace: _Namespace | None, param: str) -> None:
-        origin = Origin(tool.name, namespace.name if namespace else None, isinstance(tool, _Custom))
+        origin = ToolOrigin(tool.name, namespace.name if namespace else None, isinstance(tool, _Custom))
         name = function_name(origin.name, origin.namespace)
         if self._origins.setdefault(name, origin) is not origin:
             raise RequestError(f"Two tools have the name {name!r}. Rename one.", param=param)
-        # A namespace has no place of its own in a template, so its first function introduces it.
+        # A template has no place for a namespace's description, so it goes in front of that of its first function.
         notes = [namespace.description if namespace and tool is namespace.tools[0] else None, tool.description]
         if isinstance(tool, _Function):
             parameters, strict = tool.parameters, tool.strict

@@ -19,9 +19,10 @@ def is_opaque(tree: nodes.Template) -> bool:
 
 
 def variables_read(tree: nodes.Template) -> frozenset[str]:
-    """The variables whose value from outside can reach an expression.
+    """The variables whose values, as passed to the template, can reach an expression.
 
-    Jinja's own answer also has every variable that is set inside an `if`, such as a template's `content`.
+    Jinja's `find_undeclared_variables` is not enough: it also reports every variable that the template sets inside an
+    `if`, such as `content`.
     """
     read: set[str] = set()
     _follow(tree.body, frozenset(), read)
@@ -29,7 +30,7 @@ def variables_read(tree: nodes.Template) -> frozenset[str]:
 
 
 def _follow(body: Iterable[nodes.Node], assigned: frozenset[str], read: set[str]) -> frozenset[str]:
-    """Add to `read` what `body` may load before setting it. Return what is set afterwards, on every path."""
+    """Add to `read` the variables that `body` may load before it sets them. Return those that every path has set."""
     for node in body:
         match node:
             case nodes.Name(ctx="load") | nodes.NSRef():

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Message = dict[str, Any]
-# Takes messages and a template's other variables. Gives the prompt, or "" if the template raises.
+# Renders messages with a template's other variables. It returns the prompt, or "" if the template raises.
 Trial = Callable[..., str]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -25,20 +25,23 @@ class CallStyle(Struct, frozen=True, kw_only=True):
 
 
 class Dialect(Struct, frozen=True, kw_only=True):
+    """The shapes of message that one template accepts and prints correctly."""
+
     needs_parts: frozenset[str]  # roles whose content must be a list of parts
     takes_parts: frozenset[str]  # roles whose content may be several parts
     takes_system: bool
-    takes_late_system: bool  # after the first message, and prints it in place
+    takes_late_system: bool  # a system message may come after the first message, and is printed in place
     takes_developer: bool
     must_alternate: bool
     takes_tool_results: bool
     call_style: CallStyle | None  # None if the template prints no tool calls
-    needs_short_ids: bool  # nine letters or digits
+    needs_short_ids: bool  # a tool call's id must be nine letters or digits
     needs_one_thought: bool  # a turn with tool calls may have reasoning or content, not both
     efforts: tuple[str, ...]  # the levels that the template does not raise on
 
 
 def discover(trial: Trial, *, names_developer: bool) -> Dialect:
+    """Find a template's dialect. `names_developer` says whether its source mentions the developer role."""
     probe = _Probe(trial)
     call_style = probe.call_style()
     style = call_style or CallStyle()
@@ -71,6 +74,8 @@ def _in_order(prompt: str, *texts: str) -> bool:
 
 
 class _Probe:
+    """Renders small test chats with a template, and checks what appears in the prompt."""
+
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self.needs_parts: frozenset[str] = frozenset()
@@ -80,7 +85,7 @@ class _Probe:
                 self.needs_parts |= {role}
 
     def prints(self, role: str, content: Any, *texts: str) -> bool:
-        """Whether `texts` come out of such content, and not merely inside a dump of the list."""
+        """Whether a message with this role and content puts `texts` in the prompt, other than as a dumped list."""
         message = {"role": role, "content": content}
         if role == "tool":
             prompt = self.tool_round(self.call_style() or CallStyle(), result=content)
@@ -92,6 +97,7 @@ class _Probe:
         return not is_dump and _in_order(prompt, *texts)
 
     def keeps(self, *roles: str) -> bool:
+        """Whether a chat with these roles has the text of every turn printed, in order."""
         texts = [f"Turn{number}" for number in range(len(roles))]
         return _in_order(self._trial(list(map(self._say, roles, texts))), *texts)
 
@@ -119,6 +125,7 @@ class _Probe:
         result: Any = None,
         **fields: str,
     ) -> str:
+        """Render a question, a tool call and its result. Return the prompt, or "" if the template raises."""
         arguments = {"city": "Lisbon"} if style.arguments == "object" else '{"city": "Lisbon"}'
         call = {"id": call_id, "type": "function", "function": {"name": "look", "arguments": arguments}}
         calling = self._say("assistant", text) | {"tool_calls": [call]} | fields

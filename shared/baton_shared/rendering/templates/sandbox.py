@@ -1,4 +1,8 @@
-"""The Jinja that chat templates are written for: transformers' options, tags, filters and functions."""
+"""The Jinja environment that chat templates are written for: transformers' options, tags, filters and functions.
+
+This is the only module that depends on jinja2's internals: how `Namespace` stores its attributes, which attributes the
+sandbox allows, and the type of a template's globals.
+"""
 
 import json
 from collections.abc import MutableMapping
@@ -39,7 +43,10 @@ def _to_json(
 
 
 class _Namespace(Namespace):
-    """Jinja's `namespace()`, with plain attributes, which are faster, and no private ones, which Python would obey."""
+    """A faster `namespace()` that stores plain attributes.
+
+    It refuses names that start with an underscore, because Python gives some of those a meaning.
+    """
 
     __getattribute__ = object.__getattribute__
 
@@ -57,7 +64,7 @@ class _Namespace(Namespace):
 
 
 class _Dict:
-    """Jinja's `dict()`. Through the type itself, `dict.update(message, ...)` would change a caller's data."""
+    """Replaces Jinja's `dict()`. With the real type, `dict.update(message, ...)` could change a caller's data."""
 
     fromkeys = dict.fromkeys
 
@@ -70,7 +77,8 @@ def _public(kind: type) -> frozenset[str]:
 
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-# What the sandbox allows anyway. It has its own `format`, since the real one can reach attributes.
+# Attributes that the sandbox would allow anyway, so that its checks can be skipped. `format` is left to the sandbox,
+# which substitutes its own, because the real one can reach any attribute.
 _HARMLESS = {
     str: _public(str) - {"format", "format_map"},
     dict: frozenset({"get", "items", "keys", "values"}),
@@ -85,7 +93,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals.update(raise_exception=_raise_exception, namespace=_Namespace, dict=_Dict())
 
     def make_globals(self, d: MutableMapping[str, Any] | None) -> dict[str, Any]:
-        """Jinja's are a ChainMap, which is slow to copy, and every render copies them."""
+        """Return a plain dict. Jinja's default is a ChainMap, which is slow to copy, and every render copies it."""
         return {**self.globals, **(d or {})}
 
     def getattr(self, obj: Any, attribute: str) -> Any:

@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 
 # Some templates scan the whole chat for each message. This bounds what a chat with very many messages can cost.
 MAX_CPU_SECONDS = 10.0
-_BATCH = 128  # strings that a template writes between two looks at the clock
-# Where a prefill ends. Some templates look for this very text, which is what transformers appends.
+_BATCH = 128  # how many strings a template may write between two checks of the clock
+# This is appended to a last message that the model is to continue, to find where that message ends in the prompt. It is
+# the same text that transformers appends, and some templates look for it.
 _PREFILL_END = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
@@ -84,7 +85,10 @@ class Template:
         return {name: tokens.fuse(tokens.mark(token)) for name, token in named_tokens.items()}
 
     def _compile(self, assembled: Collection[str]) -> jinja2.Template:
-        """`assembled` are tokens that the template builds in steps, as `'<|' + role + '|>'` does."""
+        """Compile the template with a mark before each control token in its strings.
+
+        `assembled` are the tokens that the template builds from parts, as `'<|' + role + '|>'` does.
+        """
         tokens = self._control_tokens
         open_end = re.compile(f"(?:{any_of(prefixes(assembled)).pattern})\\Z")
 
@@ -112,7 +116,7 @@ class Template:
             )
 
     def _fit_effort(self, controls: Controls) -> dict[str, Any]:
-        """Move an injected effort to the nearest level that the template accepts; in a tie, to the higher."""
+        """Replace an injected reasoning effort by the nearest level that the template accepts; in a tie, the higher."""
         effort, accepted = controls.values.get("reasoning_effort"), self.dialect.efforts
         if "reasoning_effort" not in controls.injected or effort not in EFFORTS or effort in accepted:
             return controls.values
@@ -122,6 +126,7 @@ class Template:
         return controls.values | {"reasoning_effort": nearest}
 
     def _run_prefill(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
+        """Render a chat whose last message the model will continue. The prompt ends where that message's text ends."""
         last = messages[-1]
         if isinstance(last["content"], list):
             last["content"][-1]["text"] += _PREFILL_END
@@ -134,7 +139,7 @@ class Template:
                 "The last message cannot be continued: it has tool calls, or the chat template does not print it.",
                 param="continue_final_message",
             )
-        # A template that trims the message has taken the tag's space, and would have taken the message's own.
+        # If the tag has lost its trailing space, the template trims messages, so trim this message's end as well.
         return prompt if after.startswith(" ") else prompt.rstrip()
 
     def _run(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
@@ -149,6 +154,7 @@ class Template:
 
 
 def _join_in_time(output: Iterator[str]) -> str:
+    """Join a template's output, but raise `TimeoutError` once it has used `MAX_CPU_SECONDS`."""
     written = list(islice(output, _BATCH))
     if len(written) == _BATCH:  # a short chat does not pay for reading the CPU clock
         deadline = time.thread_time() + MAX_CPU_SECONDS

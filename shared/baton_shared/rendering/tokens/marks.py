@@ -1,11 +1,11 @@
-"""Keeps message text as text, by marking the control tokens that a template writes.
+"""Keeps message text from becoming control tokens, by marking the control tokens that a template writes.
 
-A template's own strings get a mark before each control token, once, when it is compiled. Only a marked token is
-encoded as that token. So a caller cannot make one, whatever field holds the text and however the template cuts,
-joins or recases it, and no request has to be searched.
+When a template is compiled, a mark is put before each control token in its own strings. Only a marked token is encoded
+as that token. So a caller cannot produce one, whichever field holds the text and however the template cuts it, joins it
+or changes its case. No request has to be searched for control tokens.
 
-While a template runs, a mark and the character after it are *fused* into one, so that `content[7:]` still cuts off
-exactly "<think>".
+While a template runs, a mark and the character after it are *fused* into one character. A marked token then has its
+usual length, so that `content[7:]` still cuts off exactly "<think>".
 """
 
 import re
@@ -16,7 +16,7 @@ import msgspec
 
 from baton_shared.errors import RequestError
 
-MARK = "\udc00"  # a lone surrogate, which no Unicode text contains; the fused marks are others
+MARK = "\udc00"  # a lone surrogate, which valid text never contains; fused marks are other surrogates
 
 _REASONING_MARKER = re.compile(r"think|thought|reason|<\|channel>|<channel\|>", re.IGNORECASE)
 
@@ -36,13 +36,13 @@ def unmark(text: str) -> str:
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    """Match as a tokenizer matches its added tokens: the leftmost, and there the longest."""
+    """A pattern for any of `strings`. Like a tokenizer with added tokens, it finds the leftmost, longest match."""
     ordered = sorted(set(strings))
     return re.compile(_tree(ordered) if ordered else r"\A(?!)")
 
 
 def _tree(ordered: list[str]) -> str:
-    """Strings that start alike share a branch, so that a thousand tokens cost a search no more than a few."""
+    """Build the pattern as a trie, so that searching for a thousand tokens costs no more than searching for a few."""
     ends_here = not ordered[0]
     groups = groupby(filter(None, ordered), key=lambda string: string[0])
     branches = [re.escape(char) + _tree([string[1:] for string in group]) for char, group in groups]
@@ -52,10 +52,13 @@ def _tree(ordered: list[str]) -> str:
 
 
 def prefixes(strings: Iterable[str]) -> set[str]:
+    """Every non-empty proper prefix of each string."""
     return {string[:end] for string in strings for end in range(1, len(string))}
 
 
 class ControlTokens:
+    """A model's control tokens, and the functions that mark, fuse and unfuse them in text."""
+
     def __init__(self, tokens: Collection[str]) -> None:
         self.tokens = frozenset(tokens)
         self.pattern = any_of(tokens)
@@ -78,6 +81,7 @@ class ControlTokens:
         return text
 
     def fuse_reasoning_markers(self, text: str) -> str:
+        """Mark and fuse only tokens such as <think>, which templates look for in an assistant's earlier turns."""
         text, count = self._reasoning_markers.subn(_marked, text)
         return self.fuse(text) if count else text
 
@@ -85,7 +89,7 @@ class ControlTokens:
         return {found[0] for found in self.pattern.finditer(text) if not text.endswith(MARK, 0, found.start())}
 
     def drop_stray_marks(self, text: str) -> str:
-        """A mark is left without its token when a template cuts the token off, or does not complete it."""
+        """Remove marks that no token follows. They arise when a template cuts a token off or does not complete it."""
         return self._stray_mark.sub("", text)
 
 

@@ -7,10 +7,12 @@ _ENTRY_BYTES = 200  # the key's tuple, the value's header and the slot in the di
 
 
 class PieceCache:
-    """Two generations, each of half the budget. When the young one is full, the old one is forgotten.
+    """An approximate LRU cache, in which a hit usually costs one look-up and takes no lock.
 
-    A piece in use is carried over, as in an LRU, but a hit costs one look-up and takes no lock.
-    No tenant's look-up finds another's entry, so timing does not tell what others have sent.
+    It has two dicts, each with half of the budget. When the young one is full, the old one is dropped and the young one
+    takes its place. A piece that is found in the old one is copied to the young one.
+
+    Entries are keyed by tenant, so timing cannot reveal what another tenant has sent.
     """
 
     def __init__(self, max_bytes: int) -> None:

@@ -1,7 +1,7 @@
-"""Turns a marked prompt into token ids, paying only for the pieces that are new.
+"""Turns a marked prompt into token ids. Only the pieces that are not in the cache are tokenized.
 
-A piece is a control token that the template wrote and the text up to the next. A tokenizer cuts at added tokens
-before it does anything else, so the pieces' ids, joined, are those of the whole.
+A piece is a control token that the template wrote, with the text up to the next one. A tokenizer splits at added tokens
+before it does anything else, so joining the pieces' ids gives the ids of the whole prompt.
 """
 
 from array import array
@@ -14,7 +14,7 @@ from baton_shared.rendering.tokens.piece_cache import PieceCache
 from baton_shared.rendering.tokens.text_encoder import TextEncoder, encode_with, normalizer_steps
 
 CACHE_BYTES = 64 * 2**20
-# What a token's `lstrip` and `rstrip` swallow: Unicode's White_Space, which is less than Python's.
+# The characters that a token with `lstrip` or `rstrip` absorbs: Unicode's White_Space, a subset of Python's whitespace.
 _WHITESPACE = "".join(char for char in map(chr, range(0x3001)) if char.isspace() and not "\x1c" <= char <= "\x1f")
 
 
@@ -42,16 +42,17 @@ class PromptEncoder:
         return encode_with(self._tokenizer, unmark(prompt))
 
     def encode_raw(self, text: str, add_special_tokens: bool) -> "array[int]":
-        """Encode unmarked text in which every control token counts."""
+        """Encode text that has no marks. Every control token that it spells is encoded as that token."""
         if not self._is_separable:
             return encode_with(self._tokenizer, text, add_special_tokens)
         ids = self._encode_pieces(self._control_tokens.mark(text), tenant=None)
         return self._opening + ids + self._closing if add_special_tokens else ids
 
     def _encode_pieces(self, prompt: str, tenant: str | None) -> "array[int]":
-        """Without a tenant, nothing is reused or kept."""
+        """Encode a marked prompt piece by piece. If `tenant` is None, the cache is neither read nor written."""
         pieces = prompt.split(MARK)
-        pieces[0] = MARK + pieces[0]  # the one piece that starts with no token, and so has a key unlike any other
+        # Only the first piece starts with no token, and the mark keeps its cache key distinct from the others.
+        pieces[0] = MARK + pieces[0]
         if self._strip_before:
             for index, following in enumerate(pieces[1:]):
                 if following.startswith(self._strip_before):
@@ -69,7 +70,7 @@ class PromptEncoder:
         return ids
 
     def _encode_piece(self, piece: str) -> bytes | None:
-        """None if the piece's mark was a stray one."""
+        """Return a piece's packed ids, or None if it does not start with a control token because its mark was stray."""
         if piece.startswith(MARK):
             return self._text_encoder.encode(piece[1:], starts_prompt=True)
         token = self._control_tokens.pattern.match(piece)
@@ -81,7 +82,7 @@ class PromptEncoder:
         return self._packed_ids[token[0]] + self._text_encoder.encode(text, starts_prompt=False)
 
     def _spells_control_token(self, prompt: str) -> bool:
-        """Whether the whole tokenizer would find a control token that is not marked, if only by normalizing."""
+        """Whether the unmodified tokenizer would find an unmarked control token, even if only after normalizing."""
         first, *rest = self._control_tokens.drop_stray_marks(prompt).split(MARK)
         texts = [first, *(self._control_tokens.pattern.sub("", piece, count=1) for piece in rest)]
         return any(
@@ -91,7 +92,10 @@ class PromptEncoder:
 
 
 def _is_separable(tokenizer: Tokenizer, control_tokens: Collection[str]) -> bool:
-    """Whether the tokenizer finds each control token wherever it stands, whatever is beside it."""
+    """Whether a prompt can be encoded piece by piece.
+
+    It can if the tokenizer finds each control token no matter what text is next to it.
+    """
     added = tokenizer.get_added_tokens_decoder().values()
     controls = [token for token in added if token.content in control_tokens]
     others = [token.content for token in added if token.content not in control_tokens]

@@ -14,8 +14,8 @@ from baton_shared.rendering.tokens.marks import any_of
 
 log = logging.getLogger(__name__)
 
-# The code points on which the libraries differ. To `tokenizers` alone, a long s is the "s" of a contraction and the
-# Mongolian vowel separator is no space.
+# The code points on which fastokens and `tokenizers` disagree. Only `tokenizers` accepts a long s as the "s" of a
+# contraction, and only it does not count the Mongolian vowel separator as a space.
 _DISPUTED = "\u017f\u180e"
 _SAMPLE = (
     "I'M sure they'll pay $1234567.89, won't  they?\r\n\n\tdef f(x):\n        return x**2  # camelCase/HTTPServer \n"
@@ -24,7 +24,10 @@ _SAMPLE = (
 
 
 class TextEncoder:
-    """Ids come packed, as the bytes of an array of type "I"."""
+    """Encodes with fastokens where that gives the same ids, and with `tokenizers` (the reference) elsewhere.
+
+    Ids are returned packed, as the bytes of an array of type "I".
+    """
 
     def __init__(self, tokenizer: Tokenizer, control_tokens: Collection[str]) -> None:
         # Both libraries would otherwise start a thread per core, which costs more than it saves on one text.
@@ -40,7 +43,8 @@ class TextEncoder:
         self._fast = _load_fast(self._reference, ordinary)
         for token in added:
             token.special = token.content in control_tokens
-        # SentencePiece puts a space before the start of a prompt only. This token stands in for what came earlier.
+        # SentencePiece adds a space only at the start of a prompt. Text from the middle of a prompt is therefore
+        # encoded after this made-up token, whose id is then dropped.
         self._anchor = f"\ue000{secrets.token_hex(12)}\ue000"
         self._reference.add_tokens([*added, AddedToken(self._anchor, normalized=False)])
         self._reference.encode_special_tokens = True
@@ -65,7 +69,10 @@ class TextEncoder:
         return bool(self._spellings or self._ordinary_tokens.search(text) or any(char in text for char in _DISPUTED))
 
     def _spell_reachable(self, control_tokens: Collection[str]) -> dict[int, list[int]]:
-        """Some vocabularies hold a control token as a plain word too. Return the ids of each one's characters."""
+        """Find the control tokens that plain text can still produce, because the vocabulary also has them as words.
+
+        Map the id of each to the ids of its characters, which are used in its place.
+        """
         unknown = encode_with(self._reference, "\U0010fffd")  # real text can need the unknown token
         model = self._reference.model
         return {
@@ -93,7 +100,7 @@ def _step_types(stage: Any) -> list[str]:
 
 
 def _load_fast(bare: Tokenizer, ordinary_tokens: Sequence[AddedToken]) -> fastokens.Tokenizer | None:
-    """fastokens, for the kind of tokenizer on which it is tested to give the same ids: byte-level BPE."""
+    """Load fastokens for a byte-level BPE tokenizer, the only kind on which it is tested to give the same ids."""
     normalizers = normalizer_steps(bare)
     if (
         "ByteLevel" not in _step_types(bare.pre_tokenizer)

@@ -1,6 +1,7 @@
 """Loads a model's tokenizer and templates as transformers would, and keeps only plain data.
 
-`tokenizer.json` alone will not do: transformers rebuilds many tokenizers from their class, with other ids.
+Reading `tokenizer.json` is not enough, because transformers rebuilds many tokenizers from their class, and the rebuilt
+tokenizer can give different ids.
 """
 
 import subprocess
@@ -24,7 +25,8 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
     def load(cls, folder: Path) -> Self:
         if "torch" in sys.modules:
             return cls._read(folder)
-        # AutoTokenizer imports torch wherever it is installed: seconds, and 240 MB that a router would never use.
+        # AutoTokenizer imports torch if it is installed. That takes seconds, and 240 MB that a router would never use,
+        # so the tokenizer is read in a child process.
         child = subprocess.run([sys.executable, "-P", "-m", __name__, folder], capture_output=True, check=False)
         if child.returncode:
             reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]

@@ -1,4 +1,4 @@
-"""Builds the messages and tools that the renderer takes, so that one conversation is the same through every API."""
+"""Builds the renderer's messages and tools, so that a conversation gives the same prompt through every API."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -34,7 +34,10 @@ class Part(Struct):
 
 
 def text_of(part: Part, param: str, images: Images) -> str:
-    """`param` is the part's path in the body."""
+    """The text of a part. An image or other medium is refused or replaced by a note, as `images` says.
+
+    `param` is the part's path in the body, for errors.
+    """
     if (text := part.readable()) is not None:
         return text
     if part.type in _TEXT_TYPES:
@@ -62,6 +65,7 @@ def content_of(content: str | Sequence[Part], param: str, images: Images) -> Con
 
 
 def as_content(texts: Sequence[str]) -> Content:
+    """A message's content: a plain string for one text, and a list of parts for several."""
     return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
 
 
@@ -74,43 +78,46 @@ def tool_call(call_id: str | None, name: str, arguments: object) -> dict[str, An
     return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class Turns:
-    """For the APIs that send an assistant's turn in pieces: its reasoning, its text and each of its calls."""
+class MessageBuilder:
+    """Builds a list of messages, for the APIs that send an assistant's turn in pieces.
+
+    The reasoning, the text and the tool calls of a turn are collected, and become one message when the turn ends.
+    """
 
     def __init__(self, earlier: Sequence[dict[str, Any]] = ()) -> None:
         self._messages = list(earlier)
-        self._thoughts: list[str] = []
+        self._reasoning: list[str] = []
         self._texts: list[str] = []
         self._calls: list[dict[str, Any]] = []
 
-    def say(self, role: str, content: Content) -> None:
-        """A whole message from anyone but the assistant."""
+    def add_message(self, role: str, content: Content) -> None:
+        """Add a whole message from any role but the assistant's."""
         self.end_turn()
         self._messages.append({"role": role, "content": content})
 
-    def result(self, call_id: str, content: Content) -> None:
-        self.say("tool", content)
+    def add_tool_result(self, call_id: str, content: Content) -> None:
+        self.add_message("tool", content)
         self._messages[-1]["tool_call_id"] = call_id
 
-    def think(self, text: str) -> None:
-        self._thoughts.append(text)
+    def add_reasoning(self, text: str) -> None:
+        self._reasoning.append(text)
 
-    def answer(self, text: str) -> None:
+    def add_text(self, text: str) -> None:
         self._texts.append(text)
 
-    def call(self, call_id: str, name: str, arguments: object) -> None:
+    def add_tool_call(self, call_id: str, name: str, arguments: object) -> None:
         self._calls.append(tool_call(call_id, name, arguments))
 
     def end_turn(self) -> None:
-        if not (self._thoughts or self._texts or self._calls):
+        if not (self._reasoning or self._texts or self._calls):
             return
         message: dict[str, Any] = {"role": "assistant", "content": as_content(self._texts) if self._texts else None}
-        if any(self._thoughts):
-            message["reasoning_content"] = "\n\n".join(self._thoughts)
+        if any(self._reasoning):
+            message["reasoning_content"] = "\n\n".join(self._reasoning)
         if self._calls:
             message["tool_calls"] = self._calls
         self._messages.append(message)
-        self._thoughts, self._texts, self._calls = [], [], []
+        self._reasoning, self._texts, self._calls = [], [], []
 
     def messages(self) -> list[dict[str, Any]]:
         self.end_turn()
