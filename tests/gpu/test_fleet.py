@@ -51,4 +51,4 @@ def test_two_ranks_take_the_fused_path_and_replay_graphs(device, tmp_path):
         fleet.start(context=0)
         assert complete(fleet.router, prompt(20), 4).tokens == checkpoints.greedy(folder, prompt(20), 4)
         assert "replay graphs" in fleet.workers["generation-1"].log
-        assert "slower general path" not in fleet.workers["generation-1"].log
+        assert "Using the fused GPU forward path" in fleet.workers["generation-1"].log

@@ -26,12 +26,14 @@ SMALL = {"num_key_value_heads": 1, "num_attention_heads": 2}  # the interpreter'
         pytest.param("lfm2", GeneralForward, marks=slow),
     ],
 )
-def test_prompts_and_then_single_tokens_score_as_in_transformers(device, tmp_path, architecture, path):
+def test_prompts_and_then_single_tokens_score_as_in_transformers(device, tmp_path, caplog, architecture, path):
+    caplog.set_level("INFO")
     folder = checkpoints.build(architecture, tmp_path, **SMALL)
     runner = load(folder, device=str(device), max_running=4, step_tokens=64)
     is_graphed = isinstance(runner._forward, GraphedForward)
     assert isinstance(runner._forward._forward if is_graphed else runner._forward, path)
     assert is_graphed or path is GeneralForward
+    assert f"Using the {'general' if path is GeneralForward else 'fused GPU'} forward path" in caplog.text
 
     pool = Pool(runner)
     sequences = [Sequence(pool, random_tokens(length + 4, length)) for length in (47, 1, 6)]

@@ -1,4 +1,4 @@
-"""What every paged attention kernel takes and gives."""
+"""The interface that every paged attention kernel implements."""
 
 from typing import Protocol, Self
 
@@ -9,20 +9,25 @@ from torch import Tensor
 
 
 class Spans(Struct, frozen=True):
-    """Where the spans of a packed batch lie, for the layers that share one column of one layer kind's tables."""
+    """Where a packed batch's spans lie in the batch and in the cache.
+
+    A block can consist of several pages, called its columns. One `Spans` serves all layers that are stored in the same
+    column of the same layer kind.
+    """
 
     offsets: NDArray[np.int32]  # [num_spans + 1]: span `i` is the batch's rows `offsets[i]:offsets[i + 1]`
     starts: NDArray[np.int32]  # [num_spans]: the position of each span's first token
-    tables: NDArray[np.int32]  # [num_spans, max_blocks]: the page of each block; stale behind the window
+    # [num_spans, max_blocks]: each block's page. Entries for blocks that have left the window are stale.
+    tables: NDArray[np.int32]
     window: int | None  # a token sees itself and the `window - 1` before it
 
 
 class PagedAttention(Protocol):
-    """Causal attention over pages, for one batch. Made once a step and used by every layer that shares its `Spans`.
+    """Causal attention over pages, for one batch. It is planned once a step, for all layers that share its `Spans`.
 
-    A layer's `pages` are `[num_pages, 2, num_kv_heads, block_size, head_size]`, keys then values: a view of the pool
-    that is contiguous in all but its first dimension. How a kernel orders the elements within the last two dimensions
-    is its own affair. Past a sequence's end, a page may hold any bits, NaN too.
+    A layer's `pages` are `[num_pages, 2, num_kv_heads, block_size, head_size]`, with the keys before the values. They
+    are a view of the pool, contiguous in all but the first dimension. Each kernel may order the elements within the
+    last two dimensions as it likes. Past the end of a sequence, a page may hold any bits, including NaN.
     """
 
     @classmethod
@@ -33,11 +38,14 @@ class PagedAttention(Protocol):
         """Store the batch's keys and values, each `[num_tokens, num_kv_heads, head_size]` with any strides."""
 
     def attend(self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
-        """`[num_tokens, num_heads, head_size]` in and out. `sinks` are `[num_heads]` logits that take no value."""
+        """The query and the result are `[num_tokens, num_heads, head_size]`.
+
+        `sinks` has one extra logit for each head. It takes part in the softmax, but has no value.
+        """
 
     @staticmethod
     def to_plain(page: Tensor) -> Tensor:
-        """One page of one layer, from this kernel's order to the one that its shape names."""
+        """Convert one page of one layer from this kernel's order of elements to the plain order of its shape."""
 
     @staticmethod
     def from_plain(page: Tensor) -> Tensor: ...

@@ -12,7 +12,9 @@ from baton_worker.runner.forward.batch import Forward, ForwardBatch
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.sampler import sample, score
 
-SCORED_ROWS = 128  # in one forward pass, so that scoring a prompt holds no more logits than a full batch of draws
+# The most prompt tokens that one forward pass computes logprobs for. With this limit, scoring a prompt holds no more
+# logits in memory than a full batch of generating sequences.
+SCORED_ROWS = 128
 
 
 class ModelRunner:
@@ -51,7 +53,8 @@ class ModelRunner:
                 self.store.copy_pages(step.copies)
                 for pieces in _passes(step.spans):
                     self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
-        finally:  # its pages are about to be read or reused, on other streams and by other processes
+        # Other streams and processes may read or reuse the step's pages as soon as this returns.
+        finally:
             finish(self.store.pool.device)
         return results
 
@@ -81,9 +84,10 @@ class ModelRunner:
 
 
 def _passes(spans: Sequence[Span]) -> Iterator[list[tuple[int, Span]]]:
-    """Cut a step into forward passes, keeping its order: pieces of spans, each with its span's index.
+    """Cut a step into forward passes that each score at most `SCORED_ROWS` tokens, keeping the order of its spans.
 
-    A piece keeps its span's tables, so a recurrent state stays in the row where the span's end puts it.
+    Each pass is a list of pieces of spans, with the index of the span that each piece is from. A piece keeps the block
+    tables of its whole span, so all pieces update a recurrent state in the block where the span ends.
     """
     pieces: list[tuple[int, Span]] = []
     room = SCORED_ROWS

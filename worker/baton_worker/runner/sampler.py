@@ -1,4 +1,4 @@
-"""From a batch's logits to its tokens and logprobs."""
+"""Turns a batch's logits into sampled tokens and their logprobs."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,12 +11,13 @@ from baton_shared.sampling import Logprobs
 from baton_worker.engine.step import Draw
 from baton_worker.kernels.reference.sampling import Picks, noise_key
 
-# Three levels, all finite, so that every row has a token to give. No penalty outweighs `min_tokens`, and a grammar that
-# allows only a stop token outweighs both.
+# A forbidden token gets a very low logit instead of minus infinity, so that every row still has a token to pick. The
+# three levels set the priorities. No penalty can push a token below one that `min_tokens` forbids. A token that the
+# grammar forbids is lower still, so a grammar that allows only a stop token wins over `min_tokens`.
 _LOGIT_LIMIT = 1e30
 _TOO_EARLY = -1e34
 _UNGRAMMATICAL = -1e38
-_TEMPERATURES = (1e-30, 1e20)  # within which those levels stay apart
+_TEMPERATURES = (1e-30, 1e20)  # temperatures are clipped to this range, in which the levels stay distinct
 
 
 def sample(
@@ -39,7 +40,7 @@ def sample(
 
 
 def score(logits: Tensor, token_ids: Sequence[int], num_logprobs: Sequence[int]) -> list[Logprobs]:
-    """For each row, the logprob of its token and of that many of the likeliest."""
+    """For each row, the logprob of its token and the logprobs of its `num_logprobs` likeliest tokens."""
     logprobs = _finite(logits).log_softmax(dim=-1)
     chosen = logprobs.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])[:, 0].tolist()
     top = logprobs.topk(min(max(num_logprobs), logits.shape[1]))
@@ -83,7 +84,8 @@ def _forbid(logits: Tensor, draws: Sequence[Draw]) -> None:
         logits[tuple(torch.tensor(early, device=logits.device).T)] = _TOO_EARLY
     for row, draw in enumerate(draws):
         if draw.allowed is not None:
-            # A mask is as long as the tokenizer's vocabulary. The logits' padding past that unpacks as forbidden.
+            # The mask covers the tokenizer's vocabulary. If the model has more logits than that, they are unpacked as
+            # zeros, which forbids them.
             allowed = np.unpackbits(draw.allowed.view(np.uint8), count=vocab_size, bitorder="little")
             logits[row].masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), _UNGRAMMATICAL)
 
@@ -101,7 +103,7 @@ def _picks(draws: Sequence[Draw], vocab_size: int) -> Picks:
 
 
 class _Edits:
-    """Changes to scattered logits of many rows, made at once."""
+    """Collects changes to single logits in many rows, so that they can be applied in one operation."""
 
     def __init__(self) -> None:
         self._parts: list[tuple[NDArray[np.generic], ...]] = []

@@ -1,4 +1,4 @@
-"""A runner without a model: it takes as long as one, and emits varied ordinary tokens."""
+"""A runner without a model. Its steps take a set time, and it emits varied ordinary words as tokens."""
 
 import math
 import time
@@ -15,7 +15,7 @@ from baton_worker.settings import WorkerSettings
 
 _DEFAULT_CACHE_TOKENS = 2**19
 _BLOCK = bytes(16)
-_PROMPT_TOKENS_PER_STEP = 512  # so many prompt tokens add the time of another step
+_PROMPT_TOKENS_PER_STEP = 512  # this many prompt tokens take as long as one more step
 _NUM_CANDIDATES = 8192
 
 

@@ -1,4 +1,7 @@
-"""Pools that other processes of this host and user can map: through CUDA IPC on a GPU, and a memory file on the CPU."""
+"""KV pools that the same user's other processes on this host can map, and so copy blocks from directly.
+
+A GPU's pool is shared through CUDA IPC, and a CPU's pool through a memory file.
+"""
 
 import logging
 import mmap
@@ -15,19 +18,20 @@ from msgspec import Struct
 from torch import Tensor
 
 from baton_shared.errors import StartupError
+from baton_worker.kernels import torch_private
 from baton_worker.runner.device.streams import beside_steps, finish
 from baton_worker.runner.loading.config import describe
 
 log = logging.getLogger(__name__)
 
 _SEAL_BYTES = 4096
-# A host supplies memory on first use, which in a virtual machine slows a step by several percent. An idle worker has it
-# supply this much in advance.
+# The operating system supplies a page of memory when it is first used. In a virtual machine, that slows a step by
+# several percent. So an idle worker touches this much of its pool in advance.
 _SHARE_AHEAD, _MAX_BYTES_AHEAD = 0.1, 2**30
 
 
 class _File(Struct, tag=True):
-    """Memory without a name in any folder, so that it goes when its last process does, however that ends."""
+    """A memory file. It is in no folder, so it is freed when the last process that uses it ends, even by a crash."""
 
     link: str
     name: str
@@ -42,7 +46,7 @@ class _File(Struct, tag=True):
         return memory, cls(f"/proc/{os.getpid()}/fd/{descriptor}", name)
 
     def is_here(self) -> bool:
-        """On another host or in another container, the link is missing or someone else's."""
+        """Whether this process can open the file. On another host or container, the link is missing or wrong."""
         try:
             return Path(self.link).readlink().name == f"memfd:{self.name} (deleted)"
         except OSError:
@@ -55,19 +59,18 @@ class _File(Struct, tag=True):
 
 class _Allocation(Struct, tag=True):
     gpu: str  # its UUID, since processes may number GPUs differently
-    ipc: tuple[bytes, int, int, bytes, int, bytes, bool]  # as torch.multiprocessing would send it
+    ipc: torch_private.CudaIpcHandle
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
         try:
-            return cls(_uuid(tensor.device.index), tensor.untyped_storage()._share_cuda_()[1:])
+            return cls(_uuid(tensor.device.index), torch_private.export_cuda_memory(tensor))
         except RuntimeError as error:
             raise StartupError(f"CUDA IPC does not work here ({describe(error)}). Pass --transport tcp.") from error
 
     def open(self) -> Tensor:
         device = torch.device("cuda", [_uuid(index) for index in range(torch.cuda.device_count())].index(self.gpu))
-        storage = torch.UntypedStorage._new_shared_cuda(device.index, *self.ipc)
-        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+        return torch_private.import_cuda_memory(self.ipc, device)
 
 
 def _uuid(index: int) -> str:
@@ -77,7 +80,9 @@ def _uuid(index: int) -> str:
 class Handle(Struct):
     memory: _File | _Allocation
     page_bytes: int
-    seal: bytes  # random, and stored behind the pages: reading it there proves a mapping, and copies out of it
+    # Random bytes that are also stored after the last page. A peer that reads them there knows that it has mapped the
+    # right memory, and that copies from it arrive intact.
+    seal: bytes
 
 
 class Mapping(Struct):
@@ -109,22 +114,24 @@ class Mapping(Struct):
         return cls(whole[:-_SEAL_BYTES].view(-1, handle.page_bytes), handle)
 
 
-class _Introduction(Struct):
+class _PoolDescription(Struct):
     order: str
     epochs: _File
     handles: list[Handle]
 
 
 class SharedPools:
-    """The `SharedPool` of a worker, which has a mapping for each rank. Pages are copied as they are, so only between
-    workers with as many ranks and the same `order` of the elements in a page.
+    """A worker's `SharedPool`, which has one mapping for each rank.
+
+    Pages are copied without conversion. Two workers can therefore use each other's pools only if they have the same
+    number of ranks and the same `order` of the elements within a page.
     """
 
     def __init__(self, mappings: Sequence[Mapping], order: str) -> None:
         self.mappings, self.order = mappings, order
         memory, file = _File.create(8 * len(mappings[0].pages))
         self.epochs = memoryview(memory).cast("Q")
-        self.introduction = msgspec.msgpack.encode(_Introduction(order, file, [each.handle for each in mappings]))
+        self.introduction = msgspec.msgpack.encode(_PoolDescription(order, file, [each.handle for each in mappings]))
         self._num_touched = 0
 
     def touch_ahead(self, num_used: int) -> bool:
@@ -133,12 +140,13 @@ class SharedPools:
         if pages.is_cuda or page >= min(len(pages), num_used + num_ahead):
             return False
         for mapping in self.mappings:
-            mapping.pages[page, :: mmap.PAGESIZE].max()  # only reads, since the page may be put to use meanwhile
+            # This must only read, because a step may start to use the page at the same time.
+            mapping.pages[page, :: mmap.PAGESIZE].max()
         self._num_touched = page + 1
         return True
 
     def open(self, introduction: bytes) -> "_PeerPools | None":
-        peer = msgspec.msgpack.decode(introduction, type=_Introduction)
+        peer = msgspec.msgpack.decode(introduction, type=_PoolDescription)
         is_alike = [handle.page_bytes for handle in peer.handles] == [own.handle.page_bytes for own in self.mappings]
         if not (is_alike and peer.order == self.order and peer.epochs.is_here()):
             return None
@@ -155,7 +163,7 @@ class SharedPools:
 
 class _PeerPools(Struct):
     epochs: memoryview
-    pairs: list[tuple[Tensor, Tensor]]  # each rank's pool there and here
+    pairs: list[tuple[Tensor, Tensor]]  # for each rank: the peer's pool, and our own
 
     def copy(self, pages: Sequence[tuple[int, int]]) -> None:
         with beside_steps(*(pool.device for pair in self.pairs for pool in reversed(pair))):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.kernels.cpu.attention import CpuAttention
 from baton_worker.kernels.cpu.tiling import tile_batch
 from baton_worker.kernels.paged import Spans
@@ -54,7 +55,7 @@ def test_random_batches_match_float64(dtype, seed):
             parent = choose.randrange(index)
             table = tables[parent][: min(start, starts[parent], choose.randrange(900)) // block_size]
             content[:, : len(table) * block_size] = contents[parent][:, : len(table) * block_size]
-        table += [free.pop() for _ in range(len(table), -(-end // block_size))]
+        table += [free.pop() for _ in range(len(table), ceil_div(end, block_size))]
         if start:
             CpuAttention.plan(make_spans([table], [0], [start], None), pages).write(pages, *content[:, :start])
         for column, item in zip((contents, tables, starts, ends), (content, table, start, end), strict=True):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton_worker.kernels.cpu.threads import keeping_apart, run_on_threads
+from baton_worker.kernels.cpu.threads import pinned_threads, run_on_threads
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores")
@@ -20,7 +20,7 @@ def test_threads_divide_the_cores_and_the_caller_gets_all_back():
     def run():
         torch.get_num_threads()  # or this thread's first parallel call would override the next line
         torch.set_num_threads(2)
-        with keeping_apart():
+        with pinned_threads():
             run_on_threads(ctypes.cast(note, ctypes.c_void_p).value, 0, 2)
         return os.sched_getaffinity(0)
 

@@ -1,14 +1,19 @@
+import importlib
 import logging
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from baton_worker.kernels.cpu import target
 from baton_worker.runner.forward import decoder
 from baton_worker.runner.forward.batch import ForwardBatch
+from baton_worker.runner.forward.families import FAMILIES, MLP_FAMILIES
 from baton_worker.runner.forward.fused_cpu import FusedForward
 from baton_worker.runner.forward.fused_mlp import FusedMlp
 from baton_worker.runner.forward.general import GeneralForward
@@ -25,11 +30,13 @@ COMMON_DECODERS = {
     "odd sizes": ("llama", {"vocab_size": 333, "intermediate_size": 1136, "head_dim": 48, "num_key_value_heads": 1}),
     "one layer": ("llama", {"num_hidden_layers": 1}),
     "qwen2": ("qwen2", {}),
+    **{name: (name, checkpoints.DENSE) for name in ("exaone", "internlm3", "iquestcoder")},
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", {}),
     "phi3": ("phi3", {"head_dim": 64} | PARTIAL_ROTARY),
     "gemma2": ("gemma2", {}),
     "gemma3": ("gemma3_text", {}),
+    "gemma3, capped": ("gemma3_text", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0}),
 }
 
 
@@ -54,6 +61,52 @@ def test_common_decoders_are_fused_and_give_transformers_logits(tmp_path, name):
     exact = checkpoints.logits(folder, token_ids)
     for piece in (1, 150):
         assert relative_error(logits_in_pieces(runner, token_ids, piece), exact) < 1e-4
+
+
+def test_every_listed_family_is_compared_with_transformers():
+    assert {architecture for architecture, _ in COMMON_DECODERS.values()} == set(FAMILIES)
+
+
+@pytest.mark.slow
+def test_every_listed_mlp_gives_the_output_of_transformers_class():
+    root = Path(transformers.__file__).parent / "models"
+    classes = [
+        getattr(importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}"), name)
+        for path in sorted(root.glob("*/modeling_*.py"))
+        for name in re.findall(r"^class (\w+MLP)\(", path.read_text(), re.MULTILINE)
+        if name in MLP_FAMILIES
+    ]
+    assert {each.__name__ for each in classes} == set(MLP_FAMILIES)
+    torch.manual_seed(0)
+    for mlp_class in classes:
+        # Each constructor wants a config of its own, so the module is put together from what the table says it has.
+        family, module = MLP_FAMILIES[mlp_class.__name__], mlp_class.__new__(mlp_class)
+        torch.nn.Module.__init__(module)
+        for name in family.gate_up_projections:
+            setattr(module, name, torch.nn.Linear(32, 96 // len(family.gate_up_projections)))
+        setattr(module, family.down_projection, torch.nn.Linear(48, 32))
+        if family.activation:
+            setattr(module, family.activation, ACT2FN["silu"])
+        hidden = 10 * torch.randn(1, 5, 32)
+        fused = FusedMlp(decoder.read_mlp(module.requires_grad_(False)))
+        assert torch.allclose(fused(hidden), module(hidden), rtol=1e-4, atol=1e-4), mlp_class
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        ("llama", {}, "fused CPU forward path"),
+        ("gpt2", {}, "general forward path, because there is no fused path for gpt2 models"),
+        ("llama", {"hidden_act": "relu"}, "general forward path, because the fused kernels do not have the activation"),
+        ("llama", {"head_dim": 24}, "general forward path, because the CPU attention kernel does not support"),
+        ("llama", {"intermediate_size": 40}, "general forward path, because the widths of this model's MLP"),
+    ],
+)
+def test_the_log_names_the_forward_path_and_the_reason(tmp_path, caplog, architecture, changes, message):
+    with caplog.at_level(logging.INFO):
+        steps.load(checkpoints.build(architecture, tmp_path, **changes))
+    (line,) = [line for line in caplog.messages if "forward path" in line]
+    assert line.startswith(f"Using the {message}")
 
 
 @pytest.mark.parametrize("architecture", ["lfm2", "granitemoehybrid", "qwen3_next", "qwen3_5_text"])
@@ -104,15 +157,16 @@ def test_a_token_outside_the_embedding_is_refused(tiny_model):
 )
 def test_lookalikes_are_not_taken_for_the_common_decoder(architecture, changes):
     config = transformers.AutoConfig.for_model(architecture, **checkpoints.DENSE | changes)
-    assert decoder.read_decoder(transformers.AutoModelForCausalLM.from_config(config)) is None
+    with pytest.raises(decoder.NotFusableError):
+        decoder.read_decoder(transformers.AutoModelForCausalLM.from_config(config))
 
 
 def test_a_fused_path_that_fails_the_check_gives_way(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(decoder, "_norm", lambda module: decoder.Norm(2 * module.weight, module.variance_epsilon))
+    monkeypatch.setattr(decoder, "_read_norm", lambda module, family: decoder.Norm(2 * module.weight, 1e-6))
     with caplog.at_level(logging.WARNING):
         runner, token_ids = steps.load(tiny_model), steps.random_tokens(30)
     assert isinstance(runner._forward, GeneralForward)
-    assert "general path" in caplog.text
+    assert "general forward path, which is slower, because the fused CPU path failed" in caplog.text
     (scores,) = steps.score_together(runner, [token_ids])
     np.testing.assert_allclose(scores, steps.expected_scores(tiny_model, token_ids), atol=1e-3)
 

@@ -5,13 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_worker.kernels.reference.attention import ReferenceAttention
-from baton_worker.runner.kv.layout import AttentionLayer, KVLayout, RecurrentLayer, State
+from baton_worker.runner.kv.layout import AttentionLayer, KVLayout, RecurrentLayer, StateSpec
 from baton_worker.runner.kv.store import BlockStore
 
 attention_layers = st.builds(
     AttentionLayer, st.integers(1, 3), st.sampled_from([2, 6, 16]), st.sampled_from([None, 8, 40])
 )
-states = st.builds(State, st.just("conv_states"), st.just(0), st.tuples(st.integers(1, 900)), st.just(torch.float32))
+states = st.builds(
+    StateSpec, st.just("conv_states"), st.just(0), st.tuples(st.integers(1, 900)), st.just(torch.float32)
+)
 recurrent_layers = st.builds(RecurrentLayer, st.just("mixer"), st.just(0), st.tuples(states, states))
 
 

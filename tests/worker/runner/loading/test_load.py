@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
+from baton_worker.runner.forward.families import FAMILIES
 from baton_worker.runner.forward.fused_cpu import FusedForward
 from baton_worker.runner.loading import load as loading
 from baton_worker.runner.loading import weights
@@ -89,7 +90,7 @@ def test_a_faint_leak_between_packed_sequences_is_found(llama, dtype, monkeypatc
         return hidden_states + 1e-6 * torch.nn.functional.pad(hidden_states, (0, 0, 1, -1))
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", leaky)
-    monkeypatch.setattr(loading, "fuse", lambda *_: None)
+    monkeypatch.delitem(FAMILIES, "llama")  # the fused kernels would not run the leaky code
     monkeypatch.setattr(loading, "fuse_mlps", lambda *_: None)
     assert "leak" in refusal(llama, dtype=dtype)
 

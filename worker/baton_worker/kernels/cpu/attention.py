@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.kernels.cpu import ops
 from baton_worker.kernels.cpu.ops import LANES, MAX_HEAD_SIZE
 from baton_worker.kernels.cpu.program import DTYPES, Cell, Program, bundle_for, operand_dtype
@@ -22,7 +23,7 @@ def plan_batch(spans: Spans, pages: Tensor, wanted: list[int] | None = None) -> 
     _, _, num_kv_heads, block_size, head_size = pages.shape
     if not supports(pages.dtype, head_size) or block_size % LANES:
         raise ValueError(f"The CPU attention kernel cannot read {pages.dtype} pages of {block_size} by {head_size}.")
-    min_tiles = -(-torch.get_num_threads() * _TASKS_PER_THREAD // num_kv_heads)
+    min_tiles = ceil_div(torch.get_num_threads() * _TASKS_PER_THREAD, num_kv_heads)
     return tile_batch(spans, block_size, min_tiles, wanted)
 
 

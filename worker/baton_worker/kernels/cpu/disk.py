@@ -1,4 +1,4 @@
-"""Files that are costly to make and that all of a user's workers share. Any may be deleted, even while in use."""
+"""A cache of files that are slow to make, shared by a user's workers. Any may be deleted, even while in use."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,10 @@ _KEEP_SECONDS = 7 * 24 * 3600
 
 
 def cached_file(name: str, make: Callable[[Path], None]) -> Path:
-    """The file of this name, or an `OSError`. Of the workers that miss it at once, one makes it and the others wait."""
+    """The path of the cached file, which `make` writes if it is missing. Raises `OSError` if it cannot be written.
+
+    If several workers miss the file at the same time, one makes it and the others wait.
+    """
     path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton" / name
     if os.access(path, os.R_OK):
         with contextlib.suppress(OSError):  # a read-only cache is still of use
@@ -34,7 +37,7 @@ def _write(path: Path, make: Callable[[Path], None]) -> None:
     try:
         make(draft)
         with draft.open("rb") as written:
-            os.fsync(written.fileno())  # or a power cut could leave the name without the content
+            os.fsync(written.fileno())  # otherwise a power cut could leave an empty file under the final name
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,4 +1,7 @@
-"""Machine code for a bundle: compiled once in a child process, kept on disk, and loaded without numba."""
+"""Loads the machine code of a bundle of kernels.
+
+The code is compiled once, in a child process, and cached on disk. The worker itself never imports numba.
+"""
 
 import functools
 import hashlib
@@ -40,7 +43,7 @@ def compile_bundle(bundle: Bundle, path: Path) -> None:
 
 @functools.cache
 def _engine(bundle: Bundle) -> llvm.ExecutionEngine:
-    """The engine owns the code, so it lives as long as the process."""
+    """Load the bundle. The engine is cached for the life of the process, because the code is freed with it."""
     folder = Path(__file__).parent
     digest = hashlib.sha256(msgspec.json.encode([bundle, version("numba"), version("llvmlite")]))
     for source in [folder / "ops.py", folder / "target.py", *sorted(folder.glob("source/*.py"))]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from baton_worker.kernels.cpu import ops, target
 from baton_worker.kernels.cpu.matrix import Matrix
 from baton_worker.kernels.cpu.program import Cell, Program, bundle_for, operand_dtype
+from baton_worker.kernels.torch_private import onednn_product
 
 
 class PackedLinear(nn.Module):
@@ -16,8 +17,8 @@ class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.weight = weight.new_empty(0)  # models ask it for their dtype and device
-        self._multiply = (_onednn_product if prefers_onednn(weight.dtype) else _strip_product)(weight, bias)
+        self.weight = weight.new_empty(0)  # an empty stand-in, because models read their dtype and device from it
+        self._multiply = (onednn_product if prefers_onednn(weight.dtype) else _strip_product)(weight, bias)
 
     def forward(self, source: Tensor) -> Tensor:
         if source.shape[-1] != self.in_features:
@@ -27,7 +28,7 @@ class PackedLinear(nn.Module):
 
 
 def prefers_onednn(dtype: torch.dtype) -> bool:
-    """oneDNN drives Intel's matrix unit, whose peak is several times that of the vector units that the kernels use."""
+    """Whether to multiply with oneDNN, which can use Intel's AMX. AMX peaks several times above the vector units."""
     return dtype == torch.bfloat16 and target.host().has("amx-bf16")
 
 
@@ -47,8 +48,3 @@ def _strip_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
         return result.contiguous()
 
     return multiply
-
-
-def _onednn_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)  # for about this many rows
-    return lambda source: torch.ops.mkldnn._linear_pointwise(source, packed, bias, "none", [], "")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.kernels.cpu import ops, target
 from baton_worker.kernels.cpu.disk import cached_file
 from baton_worker.kernels.cpu.ops import LANES
@@ -21,7 +22,7 @@ _MIN_SHARED_BYTES = 1 << 18
 
 
 class Matrix(Struct, frozen=True):
-    """Padded with zeros to whole strips and to an even depth."""
+    """A weight stored as strips (see `ops`). It is padded with zeros to whole strips and to an even depth."""
 
     strips: Tensor
     bias: Tensor | None  # float32
@@ -31,7 +32,10 @@ class Matrix(Struct, frozen=True):
 
     @classmethod
     def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
-        """From `[columns, depth]`. Values that bfloat16 holds exactly stay in it, which halves what a step reads."""
+        """Pack a weight of shape `[columns, depth]`.
+
+        If bfloat16 holds all its values exactly, it is stored as bfloat16. That halves the bytes that a step reads.
+        """
         num_columns = len(weight)
         weight = _narrowed(weight.detach().contiguous())
         if weight.shape[1] % 2 or num_columns % LANES:
@@ -39,15 +43,15 @@ class Matrix(Struct, frozen=True):
         if bias is not None:
             bias = pad(bias.detach().float(), (0, -num_columns % LANES))
         depth = weight.shape[1]
-        # Even shares of the depth, short enough for a tile's strips to stay in the first-level cache.
-        num_chunks = -(-depth // (320 if target.host().wide else 768))
-        chunk = -(-depth // (2 * num_chunks)) * 2
+        # The depth is cut into equal chunks, short enough that a tile's strips stay in the L1 cache.
+        num_chunks = ceil_div(depth, 320 if target.host().wide else 768)
+        chunk = ceil_div(depth, 2 * num_chunks) * 2
         strips = (_to_strips if weight.nbytes < _MIN_SHARED_BYTES else _to_shared_strips)(weight, chunk)
         return cls(strips, bias, num_columns, depth, chunk)
 
     @property
     def num_strips(self) -> int:
-        return -(-self.num_columns // LANES)
+        return ceil_div(self.num_columns, LANES)
 
     def project(
         self, rows: Cell, source: Tensor, ending: int, result: Tensor, activation: tuple[float, float] = (0.0, 0.0)
@@ -57,11 +61,11 @@ class Matrix(Struct, frozen=True):
         )
 
     def look_up(self, rows: Cell, columns: NDArray[np.int32], scale: float, result: Tensor) -> ops.LookUp:
-        """The weight as an embedding, so that a model whose head is tied to it holds it once."""
+        """An op that uses the weight as an embedding, so that a head tied to the embedding is stored only once."""
         return ops.LookUp(rows, *self._fields(), columns, scale, result, result.stride(0))
 
     def new_result(self, num_rows: int) -> Tensor:
-        """Room for `project` to store into, as a view without the padding."""
+        """Allocate a result for `project`. The returned view leaves out the padded columns."""
         result = torch.empty(num_rows, self.num_strips * LANES, dtype=torch.float32)
         return result[:, : self.num_columns] if self.num_columns % LANES else result
 
@@ -85,7 +89,7 @@ def _to_strips(weight: Tensor, chunk: int) -> Tensor:
 
 
 def _to_shared_strips(weight: Tensor, chunk: int) -> Tensor:
-    """Mapped from a file that is named for its content, so that a host's workers hold one copy between them."""
+    """Like `_to_strips`, but mapped from a file that is named by its content, so a host's workers share one copy."""
 
     def write(path: Path) -> None:
         path.write_bytes(_to_strips(weight, chunk).view(torch.uint8).numpy().data)

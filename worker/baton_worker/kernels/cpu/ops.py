@@ -1,9 +1,11 @@
-"""The ops that a program is made of, as both Python and the compiled kernels see them.
+"""The ops that a program is made of. Python and the compiled kernels share these definitions.
 
-Every field takes eight bytes. Python gives a pointer as a tensor, an array or None, and a kernel gets its address.
+Every field takes eight bytes. For a pointer field, Python gives a tensor, an array or None, and the kernel gets its
+address.
 
-The right side of a product is stored in *strips* of 16 columns, each `[depth, 16]` float32 or `[depth / 2, 16, 2]`
-bfloat16. Either way, one step along a strip is one vector of 16 words.
+The right-hand matrix of a product is stored in *strips* of 16 columns. A strip is `[depth, 16]` in float32 and `[depth
+/ 2, 16, 2]` in bfloat16, where the depth is the dimension that the product sums over. In both cases, one step along a
+strip is one vector of 16 four-byte words.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -23,7 +25,11 @@ class Rows(NamedTuple):
 
 
 class AttentionBatch(NamedTuple):
-    """A step's attention, cut into tiles. An entry is one query token of one tile."""
+    """A step's attention, cut into tiles.
+
+    A tile is a few query tokens against a range of keys. An entry is one query token of one tile, and a partial is an
+    entry's result before it is merged with the token's other entries.
+    """
 
     num_tokens: int
     positions: Ints  # [num_tokens]
@@ -41,11 +47,12 @@ class AttentionBatch(NamedTuple):
     partials: Floats  # [num_kv_heads, num_entries, group_size, head_size + 16]: weighted values, top score, weight
 
 
-STORE, ADD, GATE = range(3)  # how an op's result enters its target
+# The values of `ending`: an op overwrites its target, adds to it, or applies an MLP's gate and stores the result.
+STORE, ADD, GATE = range(3)
 
 
 class LookUp(NamedTuple):
-    """Columns of a weight, scaled, as rows."""
+    """An embedding lookup. Each row of the target is one column of the weight, multiplied by `scale`."""
 
     rows: Cell
     weight: Floats  # for each `chunk` of the depth in turn, all strips
@@ -60,7 +67,7 @@ class LookUp(NamedTuple):
 
 
 class Project(NamedTuple):
-    """A linear layer. With GATE, strips alternate between gate and up, and the target takes operands."""
+    """A linear layer. With GATE, the strips alternate between gate and up, and the target has the type `Operands`."""
 
     rows: Cell
     weight: Floats  # this and the next four as in `LookUp`
@@ -79,7 +86,7 @@ class Project(NamedTuple):
 
 
 class Normalize(NamedTuple):
-    """RMS norm. With STORE, the target takes operands."""
+    """An RMS norm. With STORE, the target has the type `Operands`."""
 
     rows: Cell
     source: Floats
@@ -93,7 +100,7 @@ class Normalize(NamedTuple):
 
 
 class Rotate(NamedTuple):
-    """In place, for each query head and then each key head: an RMS norm if it has a weight, and rotary embedding."""
+    """Apply rotary embedding to the query and key heads in place, after an RMS norm if a weight is given."""
 
     rows: Cell
     heads: Floats
@@ -123,7 +130,7 @@ class Write(NamedTuple):
 
 
 class Attend(NamedTuple):
-    """Fill the batch's partials."""
+    """Compute attention for each tile, and write the results to the batch's `partials`."""
 
     batch: Cell
     pages: Pages
@@ -169,7 +176,7 @@ class Pick(NamedTuple):
 Op = LookUp | Normalize | Project | Rotate | Write | Attend | Merge | Pick
 KINDS = (LookUp, Normalize, Project, Rotate, Write, Attend, Merge, Pick)
 
-# A program is rows of int64. The first has the range of ops to run and the number of threads. Each other has two
-# counters on a cache line of their own, then the op's index in KINDS, then its fields.
+# In memory, a program is rows of int64. The first row holds the range of ops to run and the number of threads. Each
+# later row is one op: two task counters on a cache line of their own, the op's index in KINDS, and its fields.
 ROW_WORDS = 24
 CLAIMED, DONE, KIND, FIELDS = 0, 1, 8, 9

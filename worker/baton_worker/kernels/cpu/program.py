@@ -33,7 +33,7 @@ def operand_dtype(bundle: Bundle) -> torch.dtype:
 
 
 class Cell:
-    """A place that ops point to, for what changes between runs."""
+    """Memory for the values that change between runs of a program, such as the number of rows. Ops point to it."""
 
     def __init__(self) -> None:
         self.words = array("q", [0] * ops.ROW_WORDS)
@@ -44,7 +44,7 @@ class Cell:
 
 
 class Program:
-    """Each op begins when the one before it is done. Nothing checks bounds: the ops' shapes must be true."""
+    """Runs its ops in order. The kernels check no bounds, so the shapes that the ops state must be right."""
 
     def __init__(self, bundle: Bundle, steps: Sequence[ops.Op]) -> None:
         self._entry_point = entry_point(bundle)
@@ -58,7 +58,7 @@ class Program:
             _LAYOUTS[type(step)].pack_into(row[ops.FIELDS :].data, 0, *map(_word, step))
 
     def point(self, op: int, **tensors: Tensor) -> None:
-        """Change an op's pointers, at a fraction of the cost of a new program. The caller keeps the tensors alive."""
+        """Point an op at other tensors, which is much cheaper than a new program. The caller must keep them alive."""
         for name, tensor in tensors.items():
             self._rows[op, ops.FIELDS + self._steps[op]._fields.index(name)] = tensor.data_ptr()
 

@@ -1,4 +1,4 @@
-"""The reference `pick`, without sorting the vocabulary."""
+"""Picks the same tokens as the reference `pick`, but without sorting the vocabulary."""
 
 import numpy as np
 import torch

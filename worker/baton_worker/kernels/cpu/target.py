@@ -11,8 +11,11 @@ class Target(Struct, frozen=True, kw_only=True):
     triple: str
     cpu: str
     features: str  # as LLVM spells them: "+avx2,-avx512f"
-    wide: bool  # there are 32 registers of 16 floats each, so that a tile spans four strips
-    pairs: bool  # both sides of a bfloat16 product stay bfloat16; emulated, slowly, without the instruction for it
+    # True if the processor has 32 registers of 16 floats each. A tile then spans four strips.
+    wide: bool
+    # True if both sides of a bfloat16 product stay bfloat16. If the processor lacks the instruction for that, it is
+    # emulated slowly.
+    pairs: bool
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

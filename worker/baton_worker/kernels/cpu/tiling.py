@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.kernels.cpu import ops
 from baton_worker.kernels.paged import Spans
 
@@ -33,9 +34,12 @@ class _Tile(NamedTuple):
 
 
 def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] | None = None) -> ops.AttentionBatch:
-    """The batch, still without room for partials. Its queries are the `wanted` tokens, ascending; by default all.
+    """Cut the batch into tiles. The caller must still allocate the result's `partials`.
 
-    This is plain Python because most batches are small, and a step leaves none of numpy's code in the caches.
+    Only the `wanted` tokens, which must ascend, are used as queries. By default all tokens are.
+
+    This is plain Python rather than numpy. Most batches are small, and each step evicts numpy's code from the CPU's
+    caches, which makes every numpy call slow.
     """
     offsets, starts = spans.offsets.tolist(), spans.starts.tolist()
     tokens = list(range(offsets[-1])) if wanted is None else wanted
@@ -48,8 +52,8 @@ def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] 
         queries.append(tokens[bisect_left(tokens, first) : bisect_left(tokens, stop)])
     window = min(spans.window or _NO_WINDOW, _NO_WINDOW)
 
-    tiles = list(_Cutter(spans, block_size, window, positions, queries).tiles())
-    largest_cost = -(-sum(tile.cost for tile in tiles) // min_tiles)
+    tiles = list(_Tiler(spans, block_size, window, positions, queries).tiles())
+    largest_cost = ceil_div(sum(tile.cost for tile in tiles), min_tiles)
     tiles = [piece for tile in tiles for piece in _split(tile, largest_cost, block_size)]
     tiles.sort(key=lambda tile: -tile.cost)  # so that threads finish together
 
@@ -78,7 +82,7 @@ def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] 
     )
 
 
-class _Cutter(NamedTuple):
+class _Tiler(NamedTuple):
     spans: Spans
     block_size: int
     window: int
@@ -88,13 +92,15 @@ class _Cutter(NamedTuple):
     def tiles(self) -> Iterator[_Tile]:
         sharers = []
         for span, tokens in enumerate(self.queries):
-            # A span of many tokens is bound by arithmetic, and the table of one that outgrew its window is stale.
+            # Two sorts of span do not share their prefix. One with many tokens is limited by arithmetic, not by
+            # reading. One that has outgrown its window has stale entries in its block table.
             if 0 < len(tokens) < _TILE_TOKENS and self.positions[tokens[-1]] < self.window:
                 sharers.append(span)
             else:
-                yield from self._own(span, 0)
+                yield from self._unshared_tiles(span, 0)
 
-        groups = [(sharers, 0)]  # spans whose tables agree before a block
+        # Each group is a list of spans, and a block index before which their block tables are all equal.
+        groups = [(sharers, 0)]
         while groups:
             group, block = groups.pop()
             branches = defaultdict(list)
@@ -103,7 +109,7 @@ class _Cutter(NamedTuple):
                 branches[self.spans.tables[span, block] if is_history else -1 - span].append(span)
             for branch in branches.values():
                 if len(branch) == 1:
-                    yield from self._own(branch[0], block)
+                    yield from self._unshared_tiles(branch[0], block)
                     continue
                 tables = self.spans.tables[branch, block : self.spans.starts[branch].min() // self.block_size]
                 stop = block + int(np.append((tables == tables[0]).all(axis=0), False).argmin())
@@ -111,7 +117,7 @@ class _Cutter(NamedTuple):
                     yield _Tile(tokens, block * self.block_size, stop * self.block_size)
                 groups.append((branch, stop))
 
-    def _own(self, span: int, first_block: int) -> Iterator[_Tile]:
+    def _unshared_tiles(self, span: int, first_block: int) -> Iterator[_Tile]:
         for tokens in _runs(self.queries[span]):
             block = max(first_block, (self.positions[tokens[0]] - self.window + 1) // self.block_size)
             yield _Tile(tokens, block * self.block_size, self.positions[tokens[-1]] + 1)
@@ -122,12 +128,12 @@ def _runs(tokens: list[int]) -> Iterator[list[int]]:
 
 
 def _split(tile: _Tile, largest_cost: int, block_size: int) -> list[_Tile]:
-    """Pieces that begin where blocks do."""
-    num_pieces = -(-tile.cost // largest_cost)
+    """Split a costly tile along its keys. Every piece begins at a block boundary."""
+    num_pieces = ceil_div(tile.cost, largest_cost)
     if num_pieces == 1:
         return [tile]
-    num_keys = max(_MIN_SPLIT_KEYS, (tile.stop_key - tile.first_key) / num_pieces)
-    step = int(-(-num_keys // block_size)) * block_size
+    num_keys = max(_MIN_SPLIT_KEYS, ceil_div(tile.stop_key - tile.first_key, num_pieces))
+    step = ceil_div(num_keys, block_size) * block_size
     return [
         _Tile(tile.tokens, first, min(first + step, tile.stop_key))
         for first in range(tile.first_key, tile.stop_key, step)

@@ -11,25 +11,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton import next_power_of_2
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.kernels.cuda.source import attention as source
 from baton_worker.kernels.paged import Spans
 
 _MAX_SPLITS = 32
 _SMALLEST_SIDE = 16  # of a matrix product
-# A tile's queries, and the keys and values of the rounds in flight, must fit a multiprocessor's shared memory.
+# A tile's queries, and the keys and values being loaded for it, must fit in a multiprocessor's shared memory.
 _QUERY_BYTES = 32 << 10
 _KEY_BYTES = 16 << 10
 
 
 class _Tiles(Struct, frozen=True):
     fields: Tensor  # [num_tiles, 4]
-    num_rows: int  # in the kernel's tile, of which each token takes one for each head of a group
+    num_rows: int  # the height of the kernel's tile; each token takes one row for each query head of a group
     num_used_rows: int  # in the fullest tile
 
 
 class TritonAttention:
-    """Spans of one token get narrow tiles, and the others wide ones. Where tiles are too few to fill the device, as in
-    generation at a small batch, each one's keys are split among several programs.
+    """A `PagedAttention`. Spans of one token get narrow tiles, and longer spans get wide ones.
+
+    When there are too few tiles to fill the GPU, as in generation with a small batch, the keys of each tile are split
+    among several programs.
     """
 
     def __init__(self, spans: Spans, pages: Tensor, num_programs: int) -> None:
@@ -39,14 +42,19 @@ class TritonAttention:
         self._num_programs = num_programs
         self.slots = torch.tensor(_slots(spans, self._block_size), device=pages.device)
         self._tables = torch.tensor(spans.tables.ravel(), device=pages.device)
-        self._tiles: list[_Tiles] = []  # cut at the first use, which tells how many heads a group has
+        # The tiles are cut at the first call of `attend`, because only then is the number of query heads known.
+        self._tiles: list[_Tiles] = []
 
     @classmethod
     def plan(cls, spans: Spans, pages: Tensor) -> Self:
         return cls(spans, pages, _programs_to_fill(pages.device))
 
     def refill(self, spans: Spans) -> None:
-        """Turn a used plan of one-token spans, in place, into that of as many others, whose tables are no longer."""
+        """Overwrite this plan's tensors in place for another batch, so that a CUDA graph can replay with them.
+
+        The plan must have been used already. Both batches must have the same number of spans, each of one token, and
+        the new block tables must not be longer than the old ones.
+        """
         (tiles,) = self._tiles
         tiles.fields.copy_(torch.from_numpy(_cut(spans, np.arange(len(spans.starts)), 1)))
         self.slots.copy_(torch.from_numpy(_slots(spans, self._block_size)))
@@ -65,7 +73,7 @@ class TritonAttention:
         self._tiles = self._tiles or self._cut_tiles(group, min(128 if is_half else 64, _QUERY_BYTES // row_bytes))
         for tiles in self._tiles:
             grid = len(tiles.fields), num_kv_heads
-            num_splits = min(_MAX_SPLITS, -(-self._num_programs // math.prod(grid)))
+            num_splits = min(_MAX_SPLITS, ceil_div(self._num_programs, math.prod(grid)))
             num_parts = math.prod(grid) * tiles.num_rows * num_splits if num_splits > 1 else 1
             parts = [query.new_empty(num_parts, size, dtype=torch.float32) for size in (width, 1)]
             shape = num_kv_heads, group, head_size, width, tiles.num_rows
@@ -119,7 +127,7 @@ def _slots(spans: Spans, block_size: int) -> NDArray[np.int32]:
 def _cut(spans: Spans, members: NDArray[np.intp], num_tokens: int) -> NDArray[np.int32]:
     """The tiles of some spans. Those with the most keys come first, so that no long one starts last."""
     lengths = np.diff(spans.offsets)
-    counts = -(-lengths[members] // num_tokens)
+    counts = ceil_div(lengths[members], num_tokens)
     owners = np.repeat(members, counts)
     skipped = (np.arange(len(owners)) - np.repeat(counts.cumsum() - counts, counts)) * num_tokens
     rows, starts = spans.offsets[owners] + skipped, spans.starts[owners] + skipped

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.kernels.cuda.source import rowwise as source
 
 _GATE_COLUMNS = 2048
@@ -17,7 +18,10 @@ def add_and_normalize(
     epsilon: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Add `update`, normalized first if it has a weight, to the float32 `hidden`. Returns the sum's RMS norm."""
+    """Add `update` to the float32 `hidden` in place, and return the RMS norm of the sum.
+
+    If `update_weight` is given, `update` is normalized with it first.
+    """
     num_tokens, size = hidden.shape
     output, width = torch.empty_like(hidden, dtype=dtype), next_power_of_2(size)
     source.add_and_normalize[(num_tokens,)](
@@ -50,8 +54,11 @@ def rotate_and_write(
 
 
 def gate(both: Tensor, activation: tuple[float, float]) -> Tensor:
-    """The second half of each row times `x * sigmoid(a * x + b * x**3)` of the first, for an activation `a, b`."""
+    """An MLP's gate. Each row of `both` holds the gates, followed by the values that they multiply.
+
+    A gate `x` becomes the factor `x * sigmoid(a * x + b * x**3)`, where `a, b` is the `activation`.
+    """
     num_tokens, size = len(both), both.shape[1] // 2
     output = both.new_empty(num_tokens, size)
-    source.gate[num_tokens, -(-size // _GATE_COLUMNS)](both, output, *activation, size, _GATE_COLUMNS)
+    source.gate[num_tokens, ceil_div(size, _GATE_COLUMNS)](both, output, *activation, size, _GATE_COLUMNS)
     return output

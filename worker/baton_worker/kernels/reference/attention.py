@@ -15,7 +15,10 @@ _GROUP_KEYS = 1 << 16  # keys gathered at once
 
 
 class ReferenceAttention:
-    """Runs of queries (tiles) of one length attend as a padded batch, so a generation step is a few operations."""
+    """A `PagedAttention`. Queries are cut into tiles, and tiles of equal length attend together as one padded batch.
+
+    A generation step therefore takes only a few torch operations.
+    """
 
     def __init__(self, spans: Spans, block_size: int, device: torch.device) -> None:
         self._block_size = block_size
@@ -43,7 +46,8 @@ class ReferenceAttention:
             oldest = (at - self._window + 1).clamp(min=0) if self._window else torch.zeros_like(at)
             keys_at = oldest[:, :1] + torch.arange(num_keys, device=at.device)  # [tiles, keys]
             visible = (keys_at[:, None] >= oldest[..., None]) & (keys_at[:, None] <= at[..., None])
-            # Padding repeats the tile's last key: what lies beyond may be NaN, which no mask removes.
+            # The padding repeats the tile's last key. The slots after that key may hold NaN, which a mask would not
+            # remove.
             page_ids, slots = self._locate(self._owners[rows[:, :1]], keys_at.minimum(at[:, -1:]))
             key, value = pages[page_ids, :, :, slots].permute(2, 0, 3, 1, 4)
             attended = _attend(query[rows].transpose(1, 2), key, value, visible[:, None], scale, softcap, sinks)

@@ -15,9 +15,13 @@ from torch import Tensor
 
 
 class Picks(Struct, frozen=True):
-    """How to pick from each row of logits. The cuts apply in this order, and each keeps all that tie at its edge."""
+    """How to pick a token from each row of logits.
 
-    temperature: NDArray[np.float32]  # 0 takes the first of the largest logits; any other is at least 1e-30
+    The filters apply in the order of the fields. Tokens that tie at a filter's threshold are all kept.
+    """
+
+    # 0 is greedy and picks the first of the largest logits. Any other value is at least 1e-30.
+    temperature: NDArray[np.float32]
     top_k: NDArray[np.int32]  # from 1 to the vocabulary's size, which cuts nothing
     top_p: NDArray[np.float32]  # keeps a token while the likelier ones hold less than this share of what top-k left
     min_p: NDArray[np.float32]  # keeps a token that is at least this share as likely as the likeliest
@@ -59,7 +63,8 @@ def gumbel_noise(keys: NDArray[np.uint64], vocab_size: int, device: torch.device
         torch.from_numpy(half[:, None].astype(np.uint32).view(np.int32)).to(device) for half in (keys, keys >> 32)
     )
     bits = _mix(_mix(torch.arange(vocab_size, dtype=torch.int32, device=device) + low) ^ high)
-    # Floats are finest near 0, and log1p maps that end to the large noise on which unlikely tokens win.
+    # Floats are most precise near 0. log1p maps that end to the largest noise, which is what unlikely tokens need to
+    # win.
     uniform = ((_shift_right(bits, 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     return -(-(-uniform).log1p()).log()
 

@@ -16,7 +16,7 @@ from baton_worker.kernels.cpu import sampling as cpu_sampling
 from baton_worker.kernels.cpu.linear import PackedLinear
 from baton_worker.kernels.cpu.program import DTYPES
 from baton_worker.kernels.cpu.target import has_bfloat16
-from baton_worker.kernels.cpu.threads import keeping_apart
+from baton_worker.kernels.cpu.threads import pinned_threads
 from baton_worker.kernels.paged import PagedAttention
 from baton_worker.kernels.reference import sampling
 from baton_worker.kernels.reference.attention import ReferenceAttention
@@ -27,12 +27,13 @@ log = logging.getLogger(__name__)
 class Kernels(Struct, frozen=True):
     attention: type[PagedAttention]
     pick: Callable[[Tensor, sampling.Picks], list[int]]
-    linear: Callable[[Tensor, Tensor | None], nn.Module] | None = None  # from a weight and a bias; None keeps torch's
+    # Builds a linear layer from a weight and a bias. If it is None, the model keeps torch's linear layers.
+    linear: Callable[[Tensor, Tensor | None], nn.Module] | None = None
     around_step: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def choose_device(name: str) -> torch.device:
-    """This also makes a GPU the calling thread's own, which is where Triton launches."""
+    """Resolve and test the device. A GPU also becomes this thread's current device, where Triton launches kernels."""
     name = _resolve(name)
     try:
         probe = torch.ones(1, device=name)
@@ -46,7 +47,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def rank_devices(name: str, size: int) -> list[str]:
-    """GPUs from this one on, or the same other device for all."""
+    """The device of each rank: consecutive GPUs that start at `name`, or the same device for all if it is no GPU."""
     first = choose_device(name)
     if first.type != "cuda":
         return [str(first)] * size
@@ -59,14 +60,14 @@ def rank_devices(name: str, size: int) -> list[str]:
 
 
 def _resolve(name: str) -> str:
-    """A GPU that torch cannot see counts too, so that it is an error rather than a slow run on the CPU."""
+    """`auto` picks a GPU even if torch cannot see it. The user then gets an error instead of a slow run on the CPU."""
     if name != "auto":
         return name
     return "cuda" if is_gpu(name) or torch.cuda.device_count() else "cpu"
 
 
 def runs_triton(device: torch.device) -> bool:
-    """Triton's interpreter takes the CPU down a GPU's paths, slowly."""
+    """Whether the worker takes the GPU code paths. Under Triton's interpreter a CPU takes them too, slowly."""
     return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -82,7 +83,8 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterable[int]) -> Kernels:
-    if runs_triton(device):  # only a torch for CUDA brings Triton with it
+    # Triton is imported only here, because only the CUDA builds of torch install it.
+    if runs_triton(device):
         from baton_worker.kernels.cuda.attention import TritonAttention
         from baton_worker.kernels.cuda.sampling import pick
 
@@ -94,4 +96,4 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, head_sizes: Iterabl
     if not fits:
         log.warning("The tuned attention kernel cannot read this dtype or head size, so attention will be slow")
     attention = cpu_attention.CpuAttention if fits else ReferenceAttention
-    return Kernels(attention, cpu_sampling.pick, PackedLinear if dtype in DTYPES else None, keeping_apart)
+    return Kernels(attention, cpu_sampling.pick, PackedLinear if dtype in DTYPES else None, pinned_threads)

@@ -1,16 +1,19 @@
-"""Tells glibc's allocator, from which torch takes a host's tensors, that loading is over and steps begin."""
+"""Tunes glibc's allocator, which supplies torch's CPU tensors, once the model is loaded."""
 
 import ctypes
 import platform
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_KEPT_BYTES = 64 * 2**20  # the size of one of a thread's heaps, none of which is then unmapped
+# This is the size of one of a thread's heaps, so glibc never unmaps such a heap.
+_KEPT_BYTES = 64 * 2**20
 _LARGEST_FROM_HEAP = 32 * 2**20  # the most that glibc allows
 
 
 def settle_heap() -> None:
-    """Give back the weights that packed ones replaced. From then on, keep what a step frees for the next step: fresh
-    pages for each temporary tensor can double a step's time.
+    """Return the memory of the original weights to the system, and from now on keep memory that is freed.
+
+    A step can then reuse what the last step freed. Getting fresh pages from the system for each temporary tensor can
+    double the time of a step.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""What a device has left for the pool. On a GPU that is measured, under the largest step there can be."""
+"""Finds how much memory is left for the pool. On a GPU, we measure that while the largest possible step runs."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from msgspec import Struct
 
+from baton_shared.arithmetic import ceil_div
 from baton_shared.sampling import Sampling
 from baton_worker.cache.capacity import host_memory
 from baton_worker.cache.kinds import LayerKind
 from baton_worker.engine.step import Draw, Span, Step
 from baton_worker.runner.model_runner import SCORED_ROWS
 
-_COSTLIEST = Sampling(max_tokens=1, temperature=1.0, top_p=0.5, num_logprobs=20)
+_COSTLIEST_SAMPLING = Sampling(max_tokens=1, temperature=1.0, top_p=0.5, num_logprobs=20)
 
 
 class Memory(Struct):
@@ -24,21 +25,24 @@ class Memory(Struct):
 
 
 def largest_step(kinds: tuple[LayerKind, ...], num_tokens: int, num_sequences: int, num_positions: int) -> Step:
-    """As many tokens, draws and scores as a forward pass can have. Every block of it is the pool's first pages."""
+    """A step with the most tokens, draws and scored tokens that one forward pass can have.
+
+    All its blocks point to the pool's first pages, so it runs on a very small pool.
+    """
     spans = []
     for number in reversed(range(min(num_sequences, num_tokens))):
         length = min(num_tokens - number, num_positions)
         num_tokens -= length
         tables = [
-            np.tile(np.arange(kind.num_pages, dtype=np.int32), (-(-length // kind.block_size), 1)) for kind in kinds
+            np.tile(np.arange(kind.num_pages, dtype=np.int32), (ceil_div(length, kind.block_size), 1)) for kind in kinds
         ]
-        spans.append(Span([0] * length, 0, tables, Draw(_COSTLIEST, 0, length, [0] * length, length)))
+        spans.append(Span([0] * length, 0, tables, Draw(_COSTLIEST_SAMPLING, 0, length, [0] * length, length)))
     spans[0].targets = spans[0].token_ids[:SCORED_ROWS]
     return Step([], spans)
 
 
 def memory_of_gpu(device: torch.device, action: Callable[[], object]) -> Memory:
-    """At the peak of `action`."""
+    """The GPU's memory at the moment when `action` uses the most."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     action()

@@ -1,4 +1,4 @@
-"""Orders work on GPUs. On any other device an operation has ended when it returns, and these do nothing."""
+"""Orders work on CUDA streams. Other devices compute synchronously, so there these functions do nothing."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,17 +8,20 @@ import torch
 
 
 def finish(device: torch.device) -> None:
-    """Wait for what this thread has given the device."""
+    """Wait until the device has finished the work that this thread gave it."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
 @contextmanager
 def beside_steps(*devices: torch.device) -> Iterator[None]:
-    """Work that neither waits for the running step nor holds it up, and has ended on leaving. Name ours first."""
+    """Run the enclosed work on side streams, so that it neither waits for the running step nor delays it.
+
+    The work has finished when the block exits. Pass this worker's own device first.
+    """
     gpus = [device for device in dict.fromkeys(devices) if device.type == "cuda"]
     if gpus:
-        torch.cuda.set_device(gpus[0])  # or this thread would take memory on the host's first GPU
+        torch.cuda.set_device(gpus[0])  # otherwise this thread would allocate on the host's first GPU
     with ExitStack() as stack:
         for stream in map(_side_stream, gpus):
             stack.enter_context(torch.cuda.stream(stream))

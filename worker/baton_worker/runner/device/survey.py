@@ -1,4 +1,4 @@
-"""What `baton up` must know to give each worker a GPU. It takes no memory on any of them."""
+"""The sizes that `baton up` needs in order to assign GPUs to workers. Finding them takes no GPU memory."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from baton_worker.runner.loading.config import servable_config
 
 
 def gpu_bytes() -> list[int]:
-    """Empty if CUDA cannot be used, which the workers will then explain."""
+    """The memory of each GPU. The list is empty if CUDA cannot be used; the workers then report why."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [torch.cuda.get_device_properties(index).total_memory for index in range(count)]
 

@@ -18,21 +18,25 @@ from baton_worker.runner.kv.store import BlockStore
 
 
 class StateGroup(Struct, frozen=True):
-    """Spans of one length, which a recurrent layer takes as an ordinary batch. Generating sequences form one group."""
+    """Spans of equal length, which a recurrent layer can take as an ordinary batch.
+
+    All sequences that are generating have spans of one token, so they form one group.
+    """
 
     rows: Tensor  # [num_spans, length]
     blocks: Tensor  # [num_spans, num_pages]: where their states are
-    fresh: Tensor  # which of the spans start their sequence
+    fresh: Tensor  # the indices of the spans that begin a sequence, and so have no state yet
 
 
 class ForwardBatch(Struct, frozen=True):
     store: BlockStore
     token_ids: Tensor  # [num_tokens]
-    positions: Tensor  # [num_tokens], for position embeddings; `spans` say where tokens lie in the cache
+    positions: Tensor  # [num_tokens]: used only for position embeddings, not to find a token's place in the cache
     wanted: Tensor  # the rows whose logits are needed
     spans: dict[tuple[int, int], Spans]  # by a `KVPlace`'s kind and column
     state_groups: list[StateGroup]
-    plans: dict[tuple[int, int], PagedAttention] = field(default_factory=dict)  # of `spans`, made on first use
+    # The attention plan for each entry of `spans`. It is made when a layer first needs it.
+    plans: dict[tuple[int, int], PagedAttention] = field(default_factory=dict)
 
     @classmethod
     def pack(cls, spans: Sequence[Span], wanted: Sequence[int], store: BlockStore) -> Self:
@@ -64,7 +68,7 @@ class ForwardBatch(Struct, frozen=True):
         return cls(store, on_device(token_ids), on_device(positions), on_device(rows), columns, groups)
 
     def paged_layers(self) -> Iterator[tuple[KVPlace, Tensor, PagedAttention]]:
-        """Each attention layer's place, pages and plan, in turn."""
+        """For each attention layer in order: its place in a block, its pages, and its attention plan."""
         for place, pages in zip(self.store.layout.attention, self.store.layer_pages, strict=True):
             column = place.kind, place.column
             if column not in self.plans:
@@ -74,4 +78,4 @@ class ForwardBatch(Struct, frozen=True):
 
 class Forward(Protocol):
     def __call__(self, batch: ForwardBatch) -> Tensor:
-        """Enter the batch's tokens into its store, and give the wanted rows' logits, `[len(wanted), vocab_size]`."""
+        """Write the batch's KV into its store. Returns the wanted rows' logits, `[len(wanted), vocab_size]`."""

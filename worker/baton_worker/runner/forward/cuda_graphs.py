@@ -1,4 +1,4 @@
-"""Replays generation steps as CUDA graphs, one for each of some batch sizes, around either forward path."""
+"""Runs generation steps as CUDA graphs, on either forward path. There is one graph for each size in `_SIZES`."""
 
 import logging
 from bisect import bisect_left
@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.engine.step import Span
 from baton_worker.kernels.paged import Spans
 from baton_worker.runner.forward.batch import Forward, ForwardBatch
@@ -27,12 +28,15 @@ _SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 64))
 
 
 class _Graph(Struct):
-    batch: ForwardBatch  # whose tensors and plans the graph reads
+    batch: ForwardBatch  # the graph reads its inputs from this batch's tensors and plans
     replay: Callable[[], None]
 
 
 def with_graphs(forward: Forward, store: BlockStore, max_rows: int, max_tokens: int) -> Forward:
-    """`forward`, with graphs if it can have them. This writes to the store, which must not be in use yet."""
+    """Wrap `forward` in CUDA graphs, or return it unchanged if the model cannot be captured correctly.
+
+    This writes to the store, so call it before the store is in use.
+    """
     if store.layout.recurrent:
         log.warning("Steps of a model with recurrent layers do not run as CUDA graphs")
         return forward
@@ -51,14 +55,18 @@ def with_graphs(forward: Forward, store: BlockStore, max_rows: int, max_tokens: 
 
 
 class GraphedForward:
-    """A batch is filled up to a graph's size with copies of its last span, which write what that span writes."""
+    """Replays the smallest graph that fits a batch.
+
+    The batch is padded to the graph's size with copies of its last span. The copies write the same KV to the same place
+    as that span, so they do no harm.
+    """
 
     def __init__(self, forward: Forward, batches: list[ForwardBatch]) -> None:
         self._forward = forward
         self._sizes = [len(batch.token_ids) for batch in batches]
         self._logits = forward(batches[-1])
         record = _recorder(self._logits.device)
-        # The largest goes first, so that the others find room in the memory that it leaves.
+        # The largest graph is captured first, so that the smaller ones can reuse its memory.
         self._graphs = [_Graph(batch, record(partial(self._compute, batch))) for batch in batches[::-1]][::-1]
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
@@ -82,11 +90,15 @@ class GraphedForward:
 
 
 def _recorder(device: torch.device) -> Callable[[Callable[[], None]], Callable[[], None]]:
-    """What turns an action into its replay. Without a GPU, that is the action again, on the same tensors."""
+    """Returns a function that captures an action as a graph and returns the graph's replay.
+
+    Without a GPU nothing is captured, and the replay calls the action again on the same tensors.
+    """
     memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
     def record(action: Callable[[], None]) -> Callable[[], None]:
-        action()  # compiles the kernels and uploads the plans, which a capture may not
+        # This first call compiles the kernels and uploads the plans. Neither is allowed during a capture.
+        action()
         if memory is None:
             return action
         graph = torch.cuda.CUDAGraph()
@@ -98,8 +110,11 @@ def _recorder(device: torch.device) -> Callable[[Callable[[], None]], Callable[[
 
 
 def _why_not_capturable(forward: Forward, batches: list[ForwardBatch]) -> str | None:
-    """A capture that fails can leave CUDA unusable, so torch is first asked to refuse what would fail it. Each size
-    is tried, because transformers chooses its kernels for experts by the number of tokens.
+    """The reason why this model cannot be captured, or None if it can be.
+
+    A failed capture can leave CUDA unusable. So we first run the model in a mode in which torch raises an error
+    wherever it would wait for the GPU. We try each size, because transformers chooses its kernels for experts by the
+    number of tokens.
     """
     for batch in batches:
         forward(batch)  # uploads its plans
@@ -114,24 +129,27 @@ def _why_not_capturable(forward: Forward, batches: list[ForwardBatch]) -> str | 
 
 
 class _Probe:
-    """One block of tokens, computed as a prompt. A replay, captured on other tokens, positions and pages, must give
-    the same logits for any of them.
+    """Checks the graphs against a short prompt that was computed without them.
+
+    The graphs are captured on other tokens, positions and pages than the prompt's. A replay must still give the
+    prompt's logits for each of its tokens.
     """
 
     def __init__(self, forward: Forward, store: BlockStore, max_tokens: int) -> None:
         kinds = store.layout.kinds
         widths = [kind.num_pages for kind in kinds]
-        pages = len(store.pool) - 1 - np.arange(2 * sum(widths), dtype=np.int32)  # whose addresses pass 32 bits
+        # We use the pool's last pages, because their addresses are the likeliest to overflow 32 bits.
+        pages = len(store.pool) - 1 - np.arange(2 * sum(widths), dtype=np.int32)
         blocks = np.split(pages.reshape(2, -1), np.cumsum(widths)[:-1], axis=1)
         self._store = store
         self._tables = [block[:1] for block in blocks]
-        self._idle_tables = [block[1:].repeat(-(-max_tokens // kinds[0].block_size), axis=0) for block in blocks]
+        self._idle_tables = [block[1:].repeat(ceil_div(max_tokens, kinds[0].block_size), axis=0) for block in blocks]
         self._token_ids = list(range(1, 1 + min(16, max_tokens)))
         prompt = Span(self._token_ids, 0, self._tables)
         self._expected = forward(ForwardBatch.pack([prompt], range(len(self._token_ids)), store)).float()
 
     def idle_batch(self, size: int) -> ForwardBatch:
-        """Its tables are as long as any will be."""
+        """A dummy batch to capture a graph on. Its block tables are as long as those of the longest sequence."""
         return ForwardBatch.pack([Span([0], 0, self._idle_tables)] * size, range(size), self._store)
 
     def is_reproduced(self, forward: Forward, size: int) -> bool:

@@ -1,6 +1,6 @@
-"""The fused forward path on a GPU: torch's matrix products, with one Triton kernel between each two of them.
+"""The fused forward path on a GPU. torch does the matrix products, and Triton kernels do the work between them.
 
-The residual stream is float32 in any dtype.
+The residual stream is float32, whatever the model's dtype.
 """
 
 from typing import Self, cast
@@ -14,25 +14,28 @@ from transformers import PreTrainedModel
 from baton_worker.kernels.cuda import rowwise
 from baton_worker.kernels.cuda.attention import TritonAttention
 from baton_worker.runner.forward.batch import ForwardBatch
-from baton_worker.runner.forward.decoder import Decoder, Half, Linear, Norm, read_decoder
+from baton_worker.runner.forward.decoder import Decoder, Linear, Norm, NotFusableError, Sublayer, read_decoder
 
 
-def fuse(model: PreTrainedModel, num_positions: int, is_sharded: bool) -> "GpuFusedForward | None":
-    """The fused path, if the model is a common decoder."""
+def fuse(model: PreTrainedModel, num_positions: int, is_sharded: bool) -> "GpuFusedForward":
+    """The model on the fused GPU path. Raises `NotFusableError` if it cannot take that path."""
     decoder = read_decoder(model)
-    # A projection that the checkpoint has joined already is not sharded along its heads.
-    if decoder is None or (is_sharded and len(decoder.layers[0].attention.into) == 1):
-        return None
+    if is_sharded and len(decoder.layers[0].attention.in_projections) == 1:
+        raise NotFusableError("tensor parallelism does not divide this model's merged QKV projection by heads")
     return GpuFusedForward(decoder, num_positions, is_sharded)
 
 
-class _Joined(Struct, frozen=True):
+class _MergedLinear(Struct, frozen=True):
     weight: Tensor
     bias: Tensor | None
 
     @classmethod
     def of(cls, linears: list[Linear]) -> Self:
-        """The model's own weights become views of the result, so that it still works and takes no more memory."""
+        """Merge linear layers that share an input into one.
+
+        The model's own weights become views of the merged weight. The model therefore still works, and no weight is
+        held twice.
+        """
         weight = torch.cat([part.weight for part in linears])
         for part, view in zip(linears, weight.split([len(part.weight) for part in linears]), strict=True):
             part.weight.data = view
@@ -47,9 +50,13 @@ class GpuFusedForward:
     def __init__(self, decoder: Decoder, num_positions: int, is_sharded: bool) -> None:
         self._decoder = decoder
         self._is_sharded = is_sharded
-        self._joined = [(_Joined.of(layer.attention.into), _Joined.of(layer.mlp.into)) for layer in decoder.layers]
-        self._next_norms = [*(layer.attention.before for layer in decoder.layers[1:]), decoder.norm]
-        # A table, because some of transformers' rotary embeddings read their positions on the host.
+        self._merged = [
+            (_MergedLinear.of(layer.attention.in_projections), _MergedLinear.of(layer.mlp.in_projections))
+            for layer in decoder.layers
+        ]
+        self._next_norms = [*(layer.attention.input_norm for layer in decoder.layers[1:]), decoder.norm]
+        # The angles of all positions are computed in advance. Some of transformers' rotary embeddings read their
+        # positions on the host, which a CUDA graph cannot do.
         positions = torch.arange(num_positions, device=decoder.embedding.device)[None]
         self._angles = {
             name: torch.cat(rotary(decoder.norm.weight, positions), dim=-1)[0]
@@ -59,14 +66,14 @@ class GpuFusedForward:
     def __call__(self, batch: ForwardBatch) -> Tensor:
         decoder = self._decoder
         hidden = decoder.embedding[batch.token_ids].float() * decoder.embedding_scale
-        first = decoder.layers[0].attention.before
+        first = decoder.layers[0].attention.input_norm
         normed = rowwise.add_and_normalize(hidden, None, None, first.weight, first.epsilon, decoder.embedding.dtype)
-        for layer, (into_attention, into_mlp), next_norm, (_, pages, plan) in zip(
-            decoder.layers, self._joined, self._next_norms, batch.paged_layers(), strict=True
+        for layer, (qkv, gate_up), next_norm, (_, pages, plan) in zip(
+            decoder.layers, self._merged, self._next_norms, batch.paged_layers(), strict=True
         ):
             query_norm, key_norm = layer.query_norm, layer.key_norm
             query = rowwise.rotate_and_write(
-                into_attention(normed),
+                qkv(normed),
                 batch.positions,
                 self._angles[layer.rotary],
                 (query_norm.weight, key_norm.weight) if query_norm and key_norm else (None, None),
@@ -75,15 +82,18 @@ class GpuFusedForward:
                 pages,
             )
             attended = plan.attend(pages, query, layer.scale, layer.softcap, None).flatten(1)
-            normed = self._add(hidden, layer.attention, attended, layer.mlp.before)
-            normed = self._add(hidden, layer.mlp, rowwise.gate(into_mlp(normed), decoder.activation), next_norm)
+            normed = self._add(hidden, layer.attention, attended, layer.mlp.input_norm)
+            normed = self._add(hidden, layer.mlp, rowwise.gate(gate_up(normed), decoder.activation), next_norm)
         logits = linear(normed[batch.wanted], decoder.head.weight, decoder.head.bias)
         return (logits.float() / decoder.softcap).tanh_().mul_(decoder.softcap) if decoder.softcap else logits
 
-    def _add(self, hidden: Tensor, half: Half, mixed: Tensor, norm: Norm) -> Tensor:
-        """End one half of a layer, and give the next its input. A known family's norms all have one epsilon."""
-        update = linear(mixed, half.out.weight, half.out.bias)
+    def _add(self, hidden: Tensor, sublayer: Sublayer, mixed: Tensor, norm: Norm) -> Tensor:
+        """Add a sublayer's output to `hidden`, and return the sum normalized by `norm`, for the next sublayer.
+
+        The kernel takes one epsilon for both norms. In every listed family, all norms have the same epsilon.
+        """
+        update = linear(mixed, sublayer.out_projection.weight, sublayer.out_projection.bias)
         if self._is_sharded:
             distributed.all_reduce(update)
-        after = half.after.weight if half.after else None
+        after = sublayer.output_norm.weight if sublayer.output_norm else None
         return rowwise.add_and_normalize(hidden, update, after, norm.weight, norm.epsilon, update.dtype)

@@ -1,4 +1,4 @@
-"""The general forward path: transformers' own model over a packed batch, with paged attention put in its place."""
+"""The general forward path: transformers' own model runs on a packed batch, with Baton's paged attention."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,21 +8,23 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from baton_worker.kernels.paged import PagedAttention
+from baton_worker.runner import transformers_private
 from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.forward.recurrent import packed_mixer
 from baton_worker.runner.kv.layout import KVLayout, KVPlace
 
-_IMPLEMENTATION = "baton"  # with no mask function under this name, transformers builds no masks
+# No mask function is registered under this name, so transformers builds no attention masks.
+_IMPLEMENTATION = "baton"
 
 
 class GeneralForward:
-    """Takes the model over: its own forward pass no longer works afterwards."""
+    """This changes the model in place. The model's own forward pass no longer works afterwards."""
 
     def __init__(
         self, model: PreTrainedModel, layout: KVLayout, linear: Callable[[Tensor, Tensor | None], nn.Module] | None
     ) -> None:
         AttentionInterface.register(_IMPLEMENTATION, _attend)
-        model.config._attn_implementation = _IMPLEMENTATION
+        transformers_private.replace_attention(model, _IMPLEMENTATION)
         for layer, offset in layout.recurrent:
             mixer = model.get_submodule(layer.mixer)
             mixer.forward = packed_mixer(mixer.forward, layer, offset)

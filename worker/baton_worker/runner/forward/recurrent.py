@@ -1,32 +1,29 @@
-"""Runs transformers' recurrent mixers, which cannot tell packed sequences apart, on states that live in the pool."""
+"""Runs transformers' recurrent layers on states that are stored in the pool.
+
+A mixer is the module that takes the place of attention in a recurrent layer. It cannot tell the sequences of a packed
+batch apart, so it is called once for each group of spans of equal length.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, LinearAttentionLayer
 
+from baton_worker.runner import transformers_private
 from baton_worker.runner.forward.batch import ForwardBatch
-from baton_worker.runner.kv.layout import RecurrentLayer, State
+from baton_worker.runner.kv.layout import RecurrentLayer, StateSpec
 
 Mixer = Callable[..., Tensor]
 
 
 def resume(mixer: Mixer, layer: RecurrentLayer, hidden_states: Tensor, states: Sequence[Tensor]) -> Tensor:
-    """Run a mixer on `[num_spans, length, hidden_size]`, going on from `states`, which it updates in place."""
-    cached = LinearAttentionLayer(number_of_states=max(state.index for state in layer.states) + 1)
-    for state, tensor in zip(layer.states, states, strict=True):
-        getattr(cached, state.field)[state.index] = tensor
-        getattr(cached, f"is_{state.field}_initialized")[state.index] = True
-        cached.has_previous_state[state.index] = True
-        if state.field == "conv_states":
-            cached.conv_kernel_size[state.index] = state.shape[-1]
-    return mixer(hidden_states, cache=Cache(layers=[cached] * (layer.cache_index + 1)))
+    """Run a mixer on `[num_spans, length, hidden_size]`. It continues from `states` and updates them in place."""
+    return mixer(hidden_states, cache=transformers_private.cache_with_states(layer, states))
 
 
 def packed_mixer(mixer: Mixer, layer: RecurrentLayer, offset: int) -> Mixer:
-    """A replacement for `mixer` that takes a packed batch. `offset` is that of the layer's states in a block."""
+    """Wrap `mixer` so that it takes a packed batch. The layer's states begin at byte `offset` of a block."""
 
     def forward(hidden_states: Tensor, *_: Any, packed_batch: ForwardBatch, **__: Any) -> Tensor:
         store, packed = packed_batch.store, hidden_states[0]
@@ -45,7 +42,7 @@ def packed_mixer(mixer: Mixer, layer: RecurrentLayer, offset: int) -> Mixer:
     return forward
 
 
-def _placed(layer: RecurrentLayer, offset: int) -> Iterator[tuple[State, int]]:
+def _placed(layer: RecurrentLayer, offset: int) -> Iterator[tuple[StateSpec, int]]:
     for state in layer.states:
         yield state, offset
         offset += state.num_bytes

@@ -8,9 +8,11 @@ from typing import Self
 import torch
 from msgspec import Struct
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.cache.kinds import Attention, LayerKind, Recurrent
 
-_TOLERATED_WASTE = 1 / 16  # of a block, to get fewer and larger pages
+# We accept this share of a block as unused space, in return for fewer and larger pages.
+_TOLERATED_WASTE = 1 / 16
 
 
 class AttentionLayer(Struct, frozen=True):
@@ -19,11 +21,12 @@ class AttentionLayer(Struct, frozen=True):
     num_kv_heads: int
     head_size: int
     window: int | None
-    source: int | None = None  # the earlier layer whose keys and values this one reads, keeping none itself
+    # If this layer stores no KV of its own, this is the index of the earlier layer whose KV it reads.
+    source: int | None = None
 
 
-class State(Struct, frozen=True):
-    """One tensor that a recurrent layer keeps for a sequence."""
+class StateSpec(Struct, frozen=True):
+    """Describes one tensor that a recurrent layer keeps for each sequence."""
 
     field: str  # `conv_states` or `recurrent_states`, as transformers' cache names them
     index: int
@@ -38,21 +41,25 @@ class State(Struct, frozen=True):
 class RecurrentLayer(Struct, frozen=True):
     mixer: str  # the name of the module that reads and writes the states
     cache_index: int  # its layer in transformers' cache
-    states: tuple[State, ...]
+    states: tuple[StateSpec, ...]
 
 
 class KVPlace(Struct, frozen=True):
-    """An attention layer's keys and values lie within one page of each block."""
+    """Where an attention layer's keys and values lie in a block. They always lie within one of the block's pages."""
 
     kind: int
     column: int  # which of the block's pages
     offset: int  # in bytes
     shape: tuple[int, int, int, int]  # 2, num_kv_heads, block_size, head_size
-    writes: bool = True  # False if the place is another layer's
+    writes: bool = True  # False if this layer only reads the KV that another layer writes
 
 
 class KVLayout(Struct, frozen=True):
-    """Attention alone sets the page size. A recurrent block is all its states end to end, across its pages."""
+    """How a model's KV and recurrent states are laid out in the pages of the pool.
+
+    The page size is chosen to suit the attention layers. A recurrent block holds all its states end to end, and a state
+    may continue from one page into the next.
+    """
 
     dtype: torch.dtype
     page_bytes: int
@@ -93,13 +100,16 @@ class KVLayout(Struct, frozen=True):
                 place = places[layer.source]
                 places[index] = KVPlace(place.kind, place.column, place.offset, place.shape, writes=False)
         if recurrent:
-            kinds.append(Recurrent(block_size=block_size, num_pages=-(-state_bytes // page_bytes)))
+            kinds.append(Recurrent(block_size=block_size, num_pages=ceil_div(state_bytes, page_bytes)))
         ordered = [places[index] for index in range(len(attention))]
         return cls(dtype, page_bytes, tuple(kinds), ordered, list(zip(recurrent, offsets, strict=True)), state_bytes)
 
 
 def _page_bytes(sizes: list[list[int]]) -> int:
-    """The largest page that wastes little of any kind's block. `sizes` are each kind's layers, in bytes."""
+    """The largest page size that wastes little space in the blocks of any kind.
+
+    `sizes` has a list for each kind, with the bytes that each of its layers needs in a block.
+    """
 
     def waste(page_bytes: int) -> float:
         return max(1 - sum(layers) / ((_pack(layers, page_bytes)[-1][0] + 1) * page_bytes) for layers in sizes)

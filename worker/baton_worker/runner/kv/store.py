@@ -1,4 +1,4 @@
-"""The block store: one pool of pages on the device, and blocks into and out of it as bytes."""
+"""The block store: the pool of pages on the device, and the conversion of its blocks to and from bytes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from baton_shared.arithmetic import ceil_div
 from baton_worker.engine.step import Pages
 from baton_worker.kernels.paged import PagedAttention
 from baton_worker.runner.device.streams import beside_steps
@@ -15,8 +16,11 @@ from baton_worker.runner.kv.layout import KVLayout, KVPlace
 
 
 class BlockStore:
-    """Outside the pool, an attention block is its layers' `[2, num_kv_heads, block_size, head_size]` end to end, and a
-    recurrent block is its states. Neither depends on the device, the kernel or the page size.
+    """Holds the pool, and reads and writes blocks in the format in which they travel between workers.
+
+    In that format, an attention block is one `[2, num_kv_heads, block_size, head_size]` array for each layer, end to
+    end. A recurrent block is its states, end to end. The format does not depend on the device, the kernel or the page
+    size.
     """
 
     def __init__(self, layout: KVLayout, pool: Tensor, kernel: type[PagedAttention]) -> None:
@@ -24,7 +28,8 @@ class BlockStore:
         self.kernel = kernel
         self.pool = pool  # bytes, [num_pages, page_bytes]
         self.layer_pages = [self._view(place, 1)[:, 0] for place in layout.attention]
-        # Neighbouring layers of one shape are converted as one, so that a block costs a few operations.
+        # Neighbouring layers of the same shape form a run, which is converted in one operation. That keeps the number
+        # of operations for a block small.
         self._runs: list[list[tuple[int, Tensor]]] = [[] for _ in layout.kinds]
         places = sorted((place for place in layout.attention if place.writes), key=lambda place: place.kind)
         for (kind, column, _), run in groupby(places, lambda place: (place.kind, place.column, place.shape)):
@@ -82,9 +87,9 @@ class BlockStore:
             piece.view(word).index_copy_(0, blocks[:, column], part.view(word))
 
     def _pieces(self, offset: int, num_bytes: int) -> Iterator[tuple[int, Tensor]]:
-        """A range of a block's bytes as columns, each with that part of every page of the pool."""
+        """Split a range of a block's bytes by page. Yields each column, with those bytes of all the pool's pages."""
         page_bytes, end = self.layout.page_bytes, offset + num_bytes
-        for column in range(offset // page_bytes, -(-end // page_bytes)):
+        for column in range(offset // page_bytes, ceil_div(end, page_bytes)):
             yield column, self.pool[:, max(0, offset - column * page_bytes) : end - column * page_bytes]
 
     def _view(self, first: KVPlace, num_layers: int) -> Tensor:
@@ -93,7 +98,7 @@ class BlockStore:
         return self.pool[:, first.offset : end].view(self.layout.dtype).view(len(self.pool), num_layers, *first.shape)
 
     def _pair_up(self, kind: int, pages: Pages, block: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each run of layers in the pool, and its part of `block`."""
+        """For each run of layers: its tensor in the pool, and the matching part of `block`."""
         stored = [run[pages[column]] for column, run in self._runs[kind]]
         parts = block.view(self.layout.dtype).split([layers.numel() for layers in stored])
         return ((layers, part.view_as(layers)) for layers, part in zip(stored, parts, strict=True))
@@ -103,12 +108,15 @@ class BlockStore:
 
 
 def _widest_word(*rows: Tensor) -> torch.dtype:
-    """Of matrices of bytes."""
+    """The widest integer type as which all these matrices of bytes can be viewed."""
     size = math.gcd(8, *(number for each in rows for number in (each.data_ptr(), each.stride(0), each.shape[1])))
     return {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}[size]
 
 
 def _convert(reorder: Callable[[Tensor], Tensor], source: Tensor, target: Tensor) -> None:
-    """A kernel orders each head by itself, so several layers pass for one layer with all their heads."""
+    """Copy `source` to `target`, converting between the kernel's order of elements and the plain order.
+
+    A kernel orders each head separately, so several layers can be converted as one layer that has all their heads.
+    """
     as_heads = target.transpose(0, 1)
     as_heads.copy_(reorder(source.transpose(0, 1).flatten(1, 2)).view(as_heads.shape))

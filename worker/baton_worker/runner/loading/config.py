@@ -1,4 +1,4 @@
-"""What a checkpoint's config alone says about whether it can be served. Nothing here needs the weights."""
+"""Decides from a checkpoint's config whether the model can be served, before any weights are downloaded."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,17 +7,18 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
+from baton_worker.runner import transformers_private
 
-# Multimodal models whose wrapper adds nothing to a prompt of text. Others shift positions or unmask the prompt, which
-# the start-up check, run on the text model, would not see.
-_TEXT_INSIDE = frozenset({"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"})
+# In these multimodal models, a prompt of only text passes through the text model unchanged. Other multimodal models
+# shift the positions or change the mask. The start-up check would miss that, because it runs only the text model.
+_MULTIMODAL_TYPES = frozenset({"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"})
 _LAYER_TYPES = frozenset(
     {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "hybrid_sliding", "moe", "mlp"}
 )
 
 
 class UnservableError(StartupError):
-    """An architecture that Baton would get wrong."""
+    """The model is refused, because Baton would not compute it correctly."""
 
     def __init__(self, model_type: str, cause: str) -> None:
         super().__init__(
@@ -51,15 +52,14 @@ def servable_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         raise StartupError(f"{checkpoint.folder / 'config.json'} is not valid. {describe(error)}") from error
 
     config: PreTrainedConfig = outer
-    if model_type in _TEXT_INSIDE:
+    if model_type in _MULTIMODAL_TYPES:
         config = outer.get_text_config()
         config.tie_word_embeddings = outer.tie_word_embeddings
     elif "text_config" in outer.sub_configs:
-        raise UnservableError(model_type, f"the multimodal layouts served are {', '.join(sorted(_TEXT_INSIDE))}")
+        raise UnservableError(model_type, f"the multimodal layouts served are {', '.join(sorted(_MULTIMODAL_TYPES))}")
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnservableError(model_type, "it is not a decoder-only language model")
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not model_class._can_set_attn_implementation():
+    if not transformers_private.can_replace_attention(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]):
         raise UnservableError(model_type, "its attention does not go through transformers' AttentionInterface")
     if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnservableError(model_type, f"it has {', '.join(sorted(unknown))} layers")
@@ -81,7 +81,7 @@ def stable_positions(config: PreTrainedConfig) -> int | None:
 
 
 def _rope_parameters(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
-    """There is one set, or one for each layer type."""
+    """The config's rotary parameters. It has either one set, or one set for each layer type."""
     rope = getattr(config, "rope_parameters", None) or {}
     return (parameters for parameters in (rope, *rope.values()) if isinstance(parameters, dict))
 

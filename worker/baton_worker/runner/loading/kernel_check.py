@@ -1,6 +1,7 @@
-"""The start-up check's second part on a GPU: the kernels, as compiled for this model and device, against the reference.
+"""The second part of the start-up check on a GPU, which compares the compiled kernels with the reference kernels.
 
-The first part's sequences are too short to fill a tile, to pass a window or to tell a split from a whole.
+The sequences of the first part are too short to fill a tile, to outgrow a sliding window, or to have their keys split
+among several programs. This part covers those cases.
 """
 
 import numpy as np
@@ -22,7 +23,7 @@ _NUM_DRAWS = 8
 
 
 class Variant(Struct, frozen=True):
-    """All that the attention kernel is compiled for, and its scale."""
+    """One way in which the model calls the attention kernel: the constants it is compiled for, and the scale."""
 
     page_shape: tuple[int, ...]
     dtype: torch.dtype
@@ -34,10 +35,10 @@ class Variant(Struct, frozen=True):
 
 
 def verify(check: StartupCheck, forward: Forward, device: torch.device) -> None:
-    """Both parts of the check."""
+    """Run both parts of the start-up check. The first part records the variants that the second must check."""
     variants = set()
 
-    class Noting(TritonAttention):
+    class RecordingAttention(TritonAttention):
         def attend(
             self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
         ) -> Tensor:
@@ -45,7 +46,7 @@ def verify(check: StartupCheck, forward: Forward, device: torch.device) -> None:
             variants.add(Variant(pages.shape[1:], pages.dtype, query.shape[1], scale, self.window, softcap, has_sinks))
             return super().attend(pages, query, scale, softcap, sinks)
 
-    check.verify(forward, Noting)
+    check.verify(forward, RecordingAttention)
     for variant in variants:
         if not attends_right(variant, device):
             raise _refusal(f"attention kernel is wrong for {variant}")
@@ -54,7 +55,10 @@ def verify(check: StartupCheck, forward: Forward, device: torch.device) -> None:
 
 
 def attends_right(variant: Variant, device: torch.device) -> bool:
-    """A piece of a prompt and two generating sequences, whole and split, with NaN wherever they must not look."""
+    """Whether the kernel matches the reference on a chunk of a prompt and on two generating sequences.
+
+    It runs once with the keys split among programs and once without. Every slot that it must not read holds NaN.
+    """
     _, num_kv_heads, block_size, head_size = variant.page_shape
     random = torch.Generator().manual_seed(0)
     reach = variant.window or 0

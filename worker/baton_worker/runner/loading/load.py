@@ -1,4 +1,4 @@
-"""From a checkpoint to a checked runner."""
+"""Loads a checkpoint, checks that Baton computes it correctly, and builds the runner for it."""
 
 import logging
 import sys
@@ -16,9 +16,10 @@ from baton_worker.cache import capacity
 from baton_worker.runner.device import hardware
 from baton_worker.runner.device.heap import settle_heap
 from baton_worker.runner.device.memory import Memory, largest_step, memory_of_gpu, memory_of_host
+from baton_worker.runner.forward import fused_cpu
 from baton_worker.runner.forward.batch import Forward
 from baton_worker.runner.forward.cuda_graphs import with_graphs
-from baton_worker.runner.forward.fused_cpu import fuse
+from baton_worker.runner.forward.decoder import NotFusableError
 from baton_worker.runner.forward.fused_mlp import fuse_mlps
 from baton_worker.runner.forward.general import GeneralForward
 from baton_worker.runner.kv.layout import KVLayout
@@ -34,11 +35,11 @@ from baton_worker.transfer.mapped_pool import Mapping, SharedPools
 log = logging.getLogger(__name__)
 
 
-class Loaded(Struct):
-    """transformers' own model. For tensor parallelism it is still on the host, and whole."""
+class LoadedModel(Struct):
+    """The model as transformers loaded it. With tensor parallelism, it is still on the host and not yet sharded."""
 
     model: PreTrainedModel
-    weights: str  # their fingerprint
+    weights: str  # the fingerprint of the weights
     device: torch.device
     dtype: torch.dtype
     num_positions: int
@@ -59,7 +60,7 @@ def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner
     return runner
 
 
-def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> Loaded:
+def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> LoadedModel:
     config = servable_config(checkpoint)
     num_positions = _num_positions(settings, config)
     device = hardware.choose_device(settings.device)
@@ -72,17 +73,17 @@ def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> Loaded:
     if settings.random_weights:
         log.warning("The weights are random, so the answers are noise")
         with refusing_failures(config):
-            return Loaded(*weights.random_model(config, dtype, home), device, dtype, num_positions)
+            return LoadedModel(*weights.random_model(config, dtype, home), device, dtype, num_positions)
     checkpoint.download_weights()
     files = weights.weight_files(checkpoint.folder)
     log.info("Loading the weights as %s on %s", str(dtype).removeprefix("torch."), device)
     with refusing_failures(config):
         model = weights.load_model(checkpoint, config, dtype).to(home)
-    return Loaded(model, weights.fingerprint(files), device, dtype, num_positions)
+    return LoadedModel(model, weights.fingerprint(files), device, dtype, num_positions)
 
 
-def build_runner(loaded: Loaded, layout: KVLayout, check: StartupCheck, settings: WorkerSettings) -> ModelRunner:
-    """Give a model that is on its device a checked forward path and a pool."""
+def build_runner(loaded: LoadedModel, layout: KVLayout, check: StartupCheck, settings: WorkerSettings) -> ModelRunner:
+    """Choose and check a forward path for a model that is already on its device, and allocate its pool."""
     device = loaded.device
     weight_bytes = sum(parameter.nbytes for parameter in loaded.model.parameters())
     kernels = hardware.choose_kernels(device, loaded.dtype, (place.shape[-1] for place in layout.attention))
@@ -98,7 +99,7 @@ def build_runner(loaded: Loaded, layout: KVLayout, check: StartupCheck, settings
             memory = memory_of_gpu(device, partial(trial.run, step))
         else:
             memory = memory_of_host(weight_bytes, settings.tensor_parallel)
-        num_pages, max_model_len = _fit(settings, layout, loaded, memory)
+        num_pages, max_model_len = _size_pool(settings, layout, loaded, memory)
         store, shared = _make_pool(settings, layout, num_pages, device, kernels)
         if hardware.runs_triton(device):
             forward = with_graphs(forward, store, min(settings.max_running, settings.step_budget), max_model_len)
@@ -106,26 +107,33 @@ def build_runner(loaded: Loaded, layout: KVLayout, check: StartupCheck, settings
 
 
 def _choose_forward(
-    loaded: Loaded, layout: KVLayout, kernels: hardware.Kernels, check: StartupCheck, *, is_sharded: bool
+    loaded: LoadedModel, layout: KVLayout, kernels: hardware.Kernels, check: StartupCheck, *, is_sharded: bool
 ) -> Forward:
-    """The fastest path that passes the check. The CPU's own products know nothing of ranks."""
-    fused: Forward | None
+    """The fused path if the model can take it and it passes the check, and otherwise the general path."""
+    fuse: Callable[[], Forward]
     verify: Callable[[Forward], None]
     if hardware.runs_triton(loaded.device):
-        from baton_worker.runner.forward import fused_gpu  # import Triton
-        from baton_worker.runner.loading import kernel_check  # import Triton
+        # These two modules import Triton, which a host without a GPU may not have.
+        from baton_worker.runner.forward import fused_gpu
+        from baton_worker.runner.loading import kernel_check
 
-        fused = fused_gpu.fuse(loaded.model, loaded.num_positions, is_sharded)
+        name, fuse = "fused GPU", partial(fused_gpu.fuse, loaded.model, loaded.num_positions, is_sharded)
         verify = partial(kernel_check.verify, check, device=loaded.device)
     else:
-        fused = None if is_sharded else fuse(loaded.model, kernels.attention)
+        name, fuse = "fused CPU", partial(fused_cpu.fuse, loaded.model, kernels.attention, is_sharded)
         verify = partial(check.verify, kernel=kernels.attention)
-    if fused:
-        try:
-            verify(fused)
-            return fused
-        except UnservableError:
-            log.warning("The fused path does not reproduce this model, so it runs on the slower general path")
+    try:
+        fused = fuse()
+        verify(fused)
+    except NotFusableError as error:
+        log.info("Using the general forward path, because %s", error)
+    except UnservableError:
+        log.warning("Using the general forward path, which is slower, because the %s path failed its check", name)
+    else:
+        log.info("Using the %s forward path", name)
+        return fused
+
+    # The CPU's own linear layers do not exchange results between ranks, so a sharded model keeps torch's.
     linear = None if is_sharded else kernels.linear
     if linear:
         fuse_mlps(loaded.model)
@@ -134,8 +142,8 @@ def _choose_forward(
     return general
 
 
-def _fit(settings: WorkerSettings, layout: KVLayout, loaded: Loaded, memory: Memory) -> tuple[int, int]:
-    """The number of pages and the longest sequence, which are the same on all ranks."""
+def _size_pool(settings: WorkerSettings, layout: KVLayout, loaded: LoadedModel, memory: Memory) -> tuple[int, int]:
+    """The number of pages in the pool and the longest sequence to accept. All ranks agree on both."""
     num_pages, max_model_len = capacity.fit(
         settings,
         layout.kinds,
@@ -177,7 +185,10 @@ def _num_positions(settings: WorkerSettings, config: PreTrainedConfig) -> int:
 
 @contextmanager
 def refusing_failures(config: PreTrainedConfig) -> Iterator[None]:
-    """A model that does not fit the packed path may fail anywhere in its own code, with any error."""
+    """Turn any error into a `StartupError`.
+
+    A model that cannot run on a packed batch may fail anywhere in its own code, and with any type of error.
+    """
     try:
         yield
     except StartupError:

@@ -1,8 +1,10 @@
-"""The start-up check: a forward path must give the logits of the model's own forward pass.
+"""The start-up check: a forward path must give the same logits as the model's own forward pass.
 
-A few sequences run together, in pieces of unequal length and then a token at a time, in a pool full of NaN. One of
-them crosses a block boundary and is embedded at the model's last positions. Ahead of them goes a token that resumes
-from that NaN, so that even the faintest leak between sequences shows, in any dtype.
+A few sequences run in one batch, first in chunks of unequal length and then one token at a time. One of them crosses a
+block boundary, and is given the model's last positions.
+
+The pool is filled with NaN beforehand, and the first span of every batch reads that NaN on purpose. If anything leaks
+from one sequence into another, the NaN spreads. That shows in any dtype, however small the leak is.
 """
 
 import numpy as np
@@ -18,26 +20,26 @@ from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading.config import UnservableError
 
-# Where each short sequence is cut. The long one is cut at the same distances from its end as the first of them.
+# The chunk boundaries of each short sequence. The long sequence ends with the same chunks as the first short one.
 _CUTS = ((0, 2, 7, 8, 9), (0, 1, 7, 8, 9), (0, 6, 7, 8, 9), (0, 2, 7, 8, 9))
-_SHORT = 9
-# Of a row's error relative to its spread. Rounding stays several times below this; a wrong path is far above.
+_SHORT_LENGTH = 9
+# The limits for `row_errors`. Rounding stays several times below them, and a wrong path is far above them.
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
 class StartupCheck:
     def __init__(self, model: PreTrainedModel, layout: KVLayout, num_positions: int) -> None:
-        """Record what the model itself computes, so make this before a forward path takes the model over."""
+        """Record the model's own logits. Call this before the general path changes the model."""
         self._layout = layout
         self._model_type = model.config.model_type
         self._device = model.device
         length = min(layout.kinds[0].block_size + 4, num_positions)
-        self._cuts = [*_CUTS, (0, *(length - _SHORT + cut for cut in _CUTS[0][1:]))]
+        self._cuts = [*_CUTS, (0, *(length - _SHORT_LENGTH + cut for cut in _CUTS[0][1:]))]
 
         random = np.random.default_rng(0)
         vocab_size = model.config.vocab_size
         short, long = (
-            random.integers(vocab_size, size=(len(_CUTS), _SHORT)),
+            random.integers(vocab_size, size=(len(_CUTS), _SHORT_LENGTH)),
             random.integers(vocab_size, size=(1, length)),
         )
         self._token_ids: list[list[int]] = [*short.tolist(), *long.tolist()]
@@ -48,18 +50,19 @@ class StartupCheck:
             positions = (first + torch.arange(inputs.shape[1], device=self._device)).expand_as(inputs)
             logits = model(input_ids=inputs, position_ids=positions, use_cache=False).logits
             self._positions += positions
-            self._expected += logits[:, -_SHORT:].float()
+            self._expected += logits[:, -_SHORT_LENGTH:].float()
         self.vocab_size: int = logits.shape[-1]
 
     def move(self, layout: KVLayout, device: torch.device) -> None:
-        """From now on, check a part of the same model on another device."""
+        """From now on, check one rank's shard of the same model, on that rank's device."""
         self._layout, self._device = layout, device
         self._positions = [positions.to(device) for positions in self._positions]
         self._expected = [logits.to(device) for logits in self._expected]
 
     def verify(self, forward: Forward, kernel: type[PagedAttention]) -> None:
         errors = self._errors(forward, kernel)
-        # Medians, because rounding may send a lone token to another expert. A fault spoils a sequence or a position.
+        # We take medians, because rounding alone may send a single token to another expert. A real fault spoils a whole
+        # sequence, or one position of all sequences.
         worst = float(torch.cat([errors.median(dim=0).values, errors.median(dim=1).values]).max())
         if worst == torch.inf:
             raise UnservableError(
@@ -71,10 +74,10 @@ class StartupCheck:
             )
 
     def _errors(self, forward: Forward, kernel: type[PagedAttention]) -> Tensor:
-        """`[num_sequences, _SHORT]`, for the last tokens of each sequence."""
+        """The errors of the last tokens of each sequence, `[num_sequences, _SHORT_LENGTH]`."""
         widths = [kind.num_pages for kind in self._layout.kinds]
         pages = np.arange(2 * (len(self._cuts) + 1) * sum(widths), dtype=np.int32)
-        *tables, spoiled_tables = (
+        *tables, nan_tables = (
             np.split(blocks, np.cumsum(widths)[:-1], axis=1) for blocks in pages[::-1].reshape(-1, 2, sum(widths))
         )
         store = BlockStore.allocate(self._layout, len(pages), self._device, kernel)
@@ -82,14 +85,14 @@ class StartupCheck:
 
         pieces: list[list[Tensor]] = [[] for _ in self._cuts]
         for step in range(len(_CUTS[0]) - 1):
-            spans, positions = [Span([0], 1, spoiled_tables)], [self._positions[0][1:2]]
+            spans, positions = [Span([0], 1, nan_tables)], [self._positions[0][1:2]]
             wanted: list[int] = []
             counts = []
             for sequence, cuts in enumerate(self._cuts):
                 start, end = cuts[step : step + 2]
                 spans.append(Span(self._token_ids[sequence][start:end], start, tables[sequence]))
                 positions.append(self._positions[sequence][start:end])
-                counts.append(end - max(start, cuts[-1] - _SHORT))
+                counts.append(end - max(start, cuts[-1] - _SHORT_LENGTH))
                 num_rows = sum(map(len, positions))
                 wanted += range(num_rows - counts[-1], num_rows)
             batch = structs.replace(ForwardBatch.pack(spans, wanted, store), positions=torch.cat(positions))
@@ -99,4 +102,5 @@ class StartupCheck:
 
 
 def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """For each row of logits, the standard deviation of its errors divided by that of the expected logits."""
     return ((actual - expected).std(dim=-1) / expected.std(dim=-1)).nan_to_num(torch.inf, torch.inf)

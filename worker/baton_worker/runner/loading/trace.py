@@ -1,7 +1,7 @@
 """Learns a model's layers by watching one short forward pass, so that no architecture needs code of its own.
 
-Windows come from the masks that the model asks for, evaluated at its last positions. That is exact for a window of any
-size, and costs no long sequence.
+A layer's sliding window is read from the mask function that the model builds for it. We evaluate that function at the
+model's last positions. This finds a window of any size exactly, without running a long sequence.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
+from baton_worker.runner import transformers_private
 from baton_worker.runner.forward.recurrent import resume
-from baton_worker.runner.kv.layout import AttentionLayer, RecurrentLayer, State
+from baton_worker.runner.kv.layout import AttentionLayer, RecurrentLayer, StateSpec
 from baton_worker.runner.loading.config import UnservableError
 
 _IMPLEMENTATION = "baton_trace"
 _NUM_TOKENS = 4
-# What the attention function may be given: the general path applies the first three, and the rest change nothing.
+# The arguments that a model may pass to its attention function. The general path applies the first three. The others do
+# not change the result.
 _KNOWN_ARGUMENTS = frozenset(
     {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "is_causal", "position_ids", "use_cache"}
     | {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
@@ -26,7 +28,7 @@ _KNOWN_ARGUMENTS = frozenset(
 
 
 def trace_layers(model: PreTrainedModel, num_positions: int) -> tuple[list[AttentionLayer], list[RecurrentLayer]]:
-    """The layers that keep something between tokens. Raises `UnservableError` for one that the pool cannot keep."""
+    """The layers that cache KV or a state. Raises `UnservableError` if the pool cannot hold what one of them needs."""
     tracer = _Tracer(model, num_positions)
     AttentionInterface.register(_IMPLEMENTATION, tracer.attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, tracer.mask)
@@ -34,10 +36,10 @@ def trace_layers(model: PreTrainedModel, num_positions: int) -> tuple[list[Atten
         module.register_forward_hook(partial(tracer.after_module, name), with_kwargs=True)
         for name, module in model.named_modules()
     ]
-    own_implementation, model.config._attn_implementation = model.config._attn_implementation, _IMPLEMENTATION
+    own_implementation = transformers_private.replace_attention(model, _IMPLEMENTATION)
     tokens = torch.arange(_NUM_TOKENS, device=model.device)[None]
     model(input_ids=tokens, position_ids=tokens, cache=tracer.cache, use_cache=True)
-    model.config._attn_implementation = own_implementation
+    transformers_private.replace_attention(model, own_implementation)
     for hook in hooks:
         hook.remove()
     if not tracer.attention and not tracer.recurrent:
@@ -55,7 +57,7 @@ class _WatchedCache(DynamicCache):
         return 0
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
-        """Masks ask this, and the packed path builds none."""
+        """Only the building of masks calls this. The packed path builds none, so the call does not count."""
         return 0
 
 
@@ -70,7 +72,7 @@ class _Tracer:
         self._query_positions = self._key_positions[[num_positions // 2, -2, -1], None]
 
     def mask(self, *, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
-        """In place of the mask of the traced tokens, a few far rows of it."""
+        """Return the mask's rows for a few late positions, instead of the mask for the traced tokens."""
         zero = self._key_positions[0]
         return mask_function(zero, zero, self._query_positions, self._key_positions)[None, None]
 
@@ -88,12 +90,15 @@ class _Tracer:
     def after_module(
         self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        """The first module to return with a new state in the cache is the innermost one: that layer's mixer."""
+        """Record a recurrent layer when its state first appears in the cache.
+
+        Inner modules return before outer ones, so the first module to return after that is the layer's mixer.
+        """
         if not any(given is self.cache for given in (*args, *kwargs.values())):
             return
         for index, cached in enumerate(self.cache.layers):
             states = tuple(
-                State(field, state_index, tuple(tensor.shape[1:]), tensor.dtype)
+                StateSpec(field, state_index, tuple(tensor.shape[1:]), tensor.dtype)
                 for field in ("conv_states", "recurrent_states")
                 for state_index, tensor in getattr(cached, field, {}).items()
                 if tensor is not None
@@ -111,7 +116,10 @@ class _Tracer:
         raise self.refusal("its attention is neither causal nor a sliding window")
 
     def _check_resumes(self, mixer: nn.Module, layer: RecurrentLayer, hidden_states: Tensor) -> None:
-        """A state of NaN must show in the output. Unlike a tolerance, this finds an ignored state in any dtype."""
+        """Check that the mixer reads each of its saved states, by setting it to NaN and looking for NaN in the output.
+
+        A comparison within a tolerance could miss an ignored state in bfloat16. This cannot.
+        """
         for poisoned in layer.states:
             states = [
                 hidden_states.new_full((1, *state.shape), torch.nan if state is poisoned else 0, dtype=state.dtype)

@@ -17,7 +17,7 @@ from baton_shared.errors import StartupError
 from baton_worker.kernels.cpu.disk import cached_file
 from baton_worker.runner.loading.config import QuantizedError, describe
 
-# Where multimodal checkpoints keep their text model. The other towers are never read.
+# The prefixes under which multimodal checkpoints keep their text model. Vision and audio weights are never read.
 _TEXT_MODEL_KEYS = {
     r"^language_model\.lm_head\.": "lm_head.",
     r"^language_model\.model\.": "model.",
@@ -77,7 +77,10 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dt
 
 
 def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> tuple[PreTrainedModel, str]:
-    """A model as transformers initializes it, and a fingerprint: one seed gives other values on other devices."""
+    """A model with transformers' initial weights, and its fingerprint.
+
+    The fingerprint is taken from the values, because the same seed gives different values on different devices.
+    """
     torch.manual_seed(0)
     with device:
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
@@ -86,12 +89,15 @@ def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.dev
 
 
 def fingerprint(files: list[Path]) -> str:
-    """A hash of every byte. It tells fine-tunes apart; it is no defence against a forged checkpoint."""
+    """A hash of every byte of the files. It tells fine-tunes apart, but is no defence against a forged checkpoint."""
     return xxhash.xxh3_64_hexdigest(" ".join(map(_file_hash, files)).encode())
 
 
 def _file_hash(path: Path) -> str:
-    """Read once for each version of a file. The change time shows even a rewrite that kept size and mtime."""
+    """The file's hash, which is cached on disk until the file changes.
+
+    The cache key includes the inode's change time, so it notices even a rewrite that kept the size and the mtime.
+    """
     stat = path.stat()
     version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     name = xxhash.xxh3_128_hexdigest(os.fsencode(version))

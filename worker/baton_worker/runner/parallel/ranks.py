@@ -1,6 +1,7 @@
-"""Tensor parallelism. The worker's own process is rank 0, and each other rank is a child that repeats its steps.
+"""Tensor parallelism. The worker's own process is rank 0. Each other rank is a child process that runs the same steps.
 
-Rank 0 maps the others' pools, so it moves blocks in and out without their help, also while they compute.
+Rank 0 maps the pools of the other ranks. It can therefore read and write their blocks without their help, even while
+they compute.
 """
 
 import logging
@@ -36,11 +37,14 @@ from baton_worker.transfer.mapped_pool import Mapping, SharedPools
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = timedelta(hours=1)  # ranks load at their own pace, and a step that hangs is the watchdog's affair
+# The timeout is long because ranks may load at very different speeds. A step that hangs is caught by the watchdog.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _ANY_DRAW = Draw(Sampling(max_tokens=1, temperature=0), 0, 0, (), 0)
 
 
-class _Briefing(Struct):
+class _RankSetup(Struct):
+    """What a rank needs in order to load its shard and to find the other ranks."""
+
     settings: WorkerSettings  # with the rank's own device
     checkpoint: Checkpoint
     check: StartupCheck
@@ -49,7 +53,7 @@ class _Briefing(Struct):
 
 
 class _Channel:
-    """Objects between two ranks, over a socket that no other process has."""
+    """Carries pickled objects between two ranks, over a socket pair that no other process holds."""
 
     def __init__(self, end: socket.socket) -> None:
         self._file = end.makefile("rwb")
@@ -63,7 +67,7 @@ class _Channel:
 
 
 class ParallelRunner:
-    """The `Runner` of several ranks. Outside their pools, its blocks are those of a single rank."""
+    """The `Runner` for several ranks. It reads and writes blocks in the same format as a worker with one rank."""
 
     def __init__(self, own: ModelRunner, channels: list[_Channel], whole: KVLayout, is_shared: bool) -> None:
         assert isinstance(own.shared, SharedPools)
@@ -87,7 +91,7 @@ class ParallelRunner:
                 channel.receive()
         except Exception:
             log.exception("A step failed")
-            _end("The ranks are no longer in step")
+            _exit_worker("The ranks are no longer in step")
         return results
 
     def block_bytes(self, kind: int) -> int:
@@ -107,7 +111,10 @@ class ParallelRunner:
 
 
 def _pieces(whole: KVLayout, part: KVLayout, kind: int, size: int) -> list[tuple[int, int]]:
-    """Where each layer's keys and its values lie in one rank's block. Empty if every rank has all of the block."""
+    """The byte ranges of each layer's keys, and of its values, in one rank's part of a block.
+
+    The list is empty if blocks of this kind are not divided, so that every rank holds the whole block.
+    """
     pairs = zip(whole.attention, part.attention, strict=True)
     layers = [(theirs.shape, own.shape) for theirs, own in pairs if own.kind == kind and own.writes]
     if whole.state_bytes == part.state_bytes and all(theirs == own for theirs, own in layers):
@@ -119,7 +126,10 @@ def _pieces(whole: KVLayout, part: KVLayout, kind: int, size: int) -> list[tuple
 
 
 def load_parallel(settings: WorkerSettings, checkpoint: Checkpoint) -> ParallelRunner:
-    """As `load_runner`. The check's oracle is the whole model on the host, so it proves the sharding too."""
+    """Like `load_runner`, for several ranks.
+
+    The start-up check compares with the whole model on the host, so it also checks the sharding.
+    """
     size = settings.tensor_parallel
     if sys.platform != "linux":
         raise StartupError("--tensor-parallel needs Linux.")
@@ -137,32 +147,32 @@ def load_parallel(settings: WorkerSettings, checkpoint: Checkpoint) -> ParallelR
         raise UnshardableError(size, f"it has {odd.pop()} key heads")
 
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-        briefings = [
-            _Briefing(structs.replace(settings, device=device), checkpoint, check, rank, f"file://{folder}/ranks")
+        setups = [
+            _RankSetup(structs.replace(settings, device=device), checkpoint, check, rank, f"file://{folder}/ranks")
             for rank, device in enumerate(devices)
         ]
         channels = [_start_follower(rank) for rank in range(1, size)]
-        for channel, briefing in zip(channels, briefings[1:], strict=True):
-            channel.send(pickle.dumps(briefing))
-        return ParallelRunner(_join(loaded, briefings[0]), channels, whole, settings.transport == "auto")
+        for channel, setup in zip(channels, setups[1:], strict=True):
+            channel.send(pickle.dumps(setup))
+        return ParallelRunner(_join(loaded, setups[0]), channels, whole, settings.transport == "auto")
 
 
-def _join(loaded: load.Loaded, briefing: _Briefing) -> ModelRunner:
-    """From here on, all ranks do the same things in the same order."""
-    settings, is_gpu = briefing.settings, loaded.device.type == "cuda"
+def _join(loaded: load.LoadedModel, setup: _RankSetup) -> ModelRunner:
+    """Join the process group and build this rank's runner. All ranks must do the same things in the same order here."""
+    settings, is_gpu = setup.settings, loaded.device.type == "cuda"
     distributed.init_process_group(
         "nccl" if is_gpu else "gloo",
-        briefing.rendezvous,
-        _PATIENCE,
+        setup.rendezvous,
+        _COLLECTIVE_TIMEOUT,
         world_size=settings.tensor_parallel,
-        rank=briefing.rank,
+        rank=setup.rank,
         device_id=loaded.device if is_gpu else None,
     )
     with load.refusing_failures(loaded.model.config), torch.no_grad():
         loaded.model.to(loaded.device)
         layout = loaded.trace(settings.block_size)
-    briefing.check.move(layout, loaded.device)
-    return load.build_runner(loaded, layout, briefing.check, settings)
+    setup.check.move(layout, loaded.device)
+    return load.build_runner(loaded, layout, setup.check, settings)
 
 
 def _start_follower(rank: int) -> _Channel:
@@ -170,35 +180,36 @@ def _start_follower(rank: int) -> _Channel:
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-            stdin=subprocess.PIPE,  # which closes however this process ends
+            stdin=subprocess.PIPE,  # the rank exits when this pipe closes, which it does however we end
             pass_fds=[theirs.fileno()],
-            start_new_session=True,  # so that a signal to the worker's group leaves it its ranks to drain with
+            # A signal to the worker's process group must not stop the ranks, because the worker needs them to drain.
+            start_new_session=True,
         )
-    _end_after(process.wait, f"Rank {rank} has ended")
+    _exit_after(process.wait, f"Rank {rank} has ended")
     return _Channel(ours)
 
 
-def _end_after(wait: Callable[[], object], cause: str | None) -> None:
+def _exit_after(wait: Callable[[], object], cause: str | None) -> None:
     def watch() -> None:
         wait()
-        _end(cause)
+        _exit_worker(cause)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _end(cause: str | None) -> NoReturn:
-    """The other ranks may be waiting for this one inside a collective, from which nothing returns."""
+def _exit_worker(cause: str | None) -> NoReturn:
+    """Exit at once, without cleaning up. Another thread may be in a collective operation that will never return."""
     if cause:
         log.error("%s, so the worker ends", cause)
     os._exit(1)
 
 
 def _follow(channel: _Channel) -> None:
-    _end_after(lambda: os.read(0, 1), None)
-    briefing: _Briefing = channel.receive()
-    loaded = load.open_model(briefing.settings, briefing.checkpoint)
-    shard(loaded.model, briefing.rank, briefing.settings.tensor_parallel)
-    runner = _join(loaded, briefing)
+    _exit_after(lambda: os.read(0, 1), None)
+    setup: _RankSetup = channel.receive()
+    loaded = load.open_model(setup.settings, setup.checkpoint)
+    shard(loaded.model, setup.rank, setup.settings.tensor_parallel)
+    runner = _join(loaded, setup)
     assert isinstance(runner.shared, SharedPools)
     channel.send(pickle.dumps(runner.shared.mappings[0].handle))
     try:
@@ -206,7 +217,7 @@ def _follow(channel: _Channel) -> None:
             runner.run(channel.receive())
             channel.send(pickle.dumps(None))
     except EOFError:
-        _end(None)
+        _exit_worker(None)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Cuts a model down to one rank's part, by the model's own plans for tensor and expert parallelism.
+"""Cuts a model down to one rank's shard, following transformers' plans for tensor and expert parallelism.
 
-The parts stay plain tensors in the model's own modules, so both forward paths and CUDA graphs take them as they take a
-whole model. Embeddings and the head stay whole, which gives every rank the logits.
+The shards remain plain tensors in the model's own modules. The forward paths and CUDA graphs can therefore treat a
+shard like a whole model. The embeddings and the output head are not divided, so every rank gets the logits.
 """
 
 import re
@@ -13,6 +13,7 @@ from torch import Tensor, distributed, nn
 from transformers import PreTrainedModel
 
 from baton_shared.errors import StartupError
+from baton_worker.runner import transformers_private
 
 _WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "embedding_rowwise", "embedding_colwise")
 _EXPERTS = "ep_dispatch_experts"
@@ -50,15 +51,15 @@ def _shard_module(name: str, module: Any, style: str, rank: int, size: int) -> N
     elif is_linear and style in ("rowwise", "rowwise_split_input"):
         keep_part(module.weight, 1)
         if rank:
-            module.register_parameter("bias", None)  # the sum needs it once
+            module.register_parameter("bias", None)  # the ranks' outputs are summed, so only rank 0 adds the bias
         if style == "rowwise_split_input":
             module.register_forward_pre_hook(lambda _, inputs: inputs[0].chunk(size, -1)[rank])
         module.register_forward_hook(_sum)
-    elif style == _EXPERTS and hasattr(module, "_is_expert_parallel"):
+    elif style == _EXPERTS and transformers_private.supports_expert_parallelism(module):
         for parameter in module.parameters(recurse=False):
             keep_part(parameter, 0)
         module.num_experts //= size
-        module._is_expert_parallel = True
+        transformers_private.enable_expert_parallelism(module)
         module.register_forward_pre_hook(partial(_route_here, rank * module.num_experts))
         module.register_forward_hook(_sum)
     else:
@@ -76,7 +77,10 @@ def _gather(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
 
 
 def _route_here(first: int, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """transformers' grouped kernels skip a choice that is one past the last expert."""
+    """Renumber the router's choices for this rank's experts.
+
+    An expert on another rank gets the number after this rank's last one, which transformers' grouped kernels skip.
+    """
     hidden_states, choices, weights = inputs
     is_elsewhere = (choices < first) | (choices >= first + module.num_experts)
     choices = (choices - first).masked_fill(is_elsewhere, module.num_experts)

@@ -2,53 +2,25 @@
 
 import sys
 from pathlib import Path
-from typing import Any, cast
 
 from llvmlite import binding as llvm
-from numba import types
-from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
-from baton_worker.kernels.cpu.source import schedule
+from baton_worker.kernels.cpu.source import numba_private, schedule
 from baton_worker.kernels.cpu.source.language import BUNDLE, INLINED
-
-# From the signature that torch's threads call to numba's, which has places for a result and an exception.
-_ENTRY_POINT = """
-declare i32 @"{name}"(ptr, ptr, ptr)
-
-define void @run(i64 %first_thread, i64 %stop_thread, ptr %program) {{
-    %result = alloca ptr
-    %exception = alloca ptr
-    call i32 @"{name}"(ptr %result, ptr %exception, ptr %program)
-    ret void
-}}
-"""
-
-# numba only has to translate. Left alone, it optimises and assembles each function with all that it calls, for the
-# host, at every level of calls. That takes minutes, where doing it once for the whole takes seconds.
-_SKIPPED_STAGES = [
-    (JITCodeLibrary, "_optimize_functions"),
-    (JITCodeLibrary, "_optimize_final_module"),
-    (JITCodeLibrary, "_finalize_specific"),
-    (JITCPUCodegen, "set_env"),
-]
 
 
 def main(path: Path) -> None:
-    for owner, stage in _SKIPPED_STAGES:
-        setattr(owner, stage, lambda *_: 0)
-    dispatcher = cast(Any, schedule.run)
-    dispatcher.compile((types.CPointer(types.int64),))
-    (compiled,) = dispatcher.overloads.values()
-    module = llvm.parse_assembly(compiled.library.get_llvm_str())
-    module.link_in(llvm.parse_assembly(_ENTRY_POINT.format(name=compiled.fndesc.mangled_name)))
-    inlined = {result.fndesc.mangled_name for each in INLINED for result in each.overloads.values()}
+    kernels, entry_point = numba_private.translate(schedule.run)
+    module = llvm.parse_assembly(kernels)
+    module.link_in(llvm.parse_assembly(entry_point))
+    inlined = {name for function in INLINED for name in numba_private.symbol_names(function)}
     for symbol in [*module.functions, *module.global_variables]:
         if symbol.name in inlined:
             symbol.add_function_attribute("alwaysinline")
         if not symbol.is_declaration and symbol.name != "run":
             symbol.linkage = "internal"
 
-    llvm.set_option("", "--unroll-runtime=false")  # a tile's step is long enough as it is
+    llvm.set_option("", "--unroll-runtime=false")  # one step of a tile's loop is long enough without unrolling
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = BUNDLE.target

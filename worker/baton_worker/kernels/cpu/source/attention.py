@@ -35,11 +35,13 @@ from baton_worker.kernels.cpu.source.vectors import (
     total,
 )
 
-# A row is one head of one query token. A pass takes this many rows, and this many keys between rescalings.
+# A row is one head of one query token. These constants set how many rows one pass handles, and how many keys it reads
+# before it rescales the running softmax.
 _PASS_ROWS = 48
 _PASS_KEYS = 512
 _SCORE_STRIDE = _PASS_KEYS + LANES
-_UNSEEN = -1e30  # the top score of a row that has seen no key; finite, so that differences of two are numbers
+# The top score of a row that has seen no key yet. It is finite, so that subtracting it from itself gives no NaN.
+_UNSEEN = -1e30
 _NARROW_WEIGHTS = BUNDLE.narrow_operands
 
 _read_batch = reader(AttentionBatch)
@@ -84,7 +86,8 @@ def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
 
         _copy(op.value + source, rounded, op.head_size)
         row = keys + (_to_values(op) + slot // pair * pair * LANES + slot % pair)
-        # A product reads both halves of a pair, and a weight of 0 does not cancel a NaN left in the second.
+        # A product reads both halves of a bfloat16 pair. A NaN left in the second half would spread even with a weight
+        # of 0.
         ends_in_pair = slot % pair < pair - 1 and (token + 1 == batch.num_tokens or batch.spans[token + 1] != span)
         for at in range(0, op.head_size, LANES):
             for lane in range(LANES):
@@ -152,7 +155,8 @@ def _attend_rows(
         for row in range(num_rows):
             seen = (positions[row] - batch.window + 1 - start, min(positions[row] + 1, stop) - start)
             _find_top(op, scores + row * _SCORE_STRIDE, stop - start, seen, partials + row * stride)
-        for row in range(num_rows):  # in a loop of its own, so that no row waits for its top
+        # This is a separate loop, so that the processor need not wait for each row's top score.
+        for row in range(num_rows):
             _weigh(op, scores + row * _SCORE_STRIDE, stop - start, partials + row * stride)
 
         for key in range(start, stop, op.block_size):

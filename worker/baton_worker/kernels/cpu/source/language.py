@@ -1,4 +1,4 @@
-"""What the kernels are written in, vectors aside: functions, pointers, ops in memory, and atomics."""
+"""The building blocks of the kernels: functions, pointers, reading ops from memory, and atomics. See also `vectors`."""
 
 import operator
 import sys
@@ -8,10 +8,9 @@ from typing import Any, TypeVar, cast
 import msgspec
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic, lower_builtin, type_callable
 
+from baton_worker.kernels.cpu.source import numba_private
 from baton_worker.kernels.cpu.target import Bundle
 
 BUNDLE = msgspec.json.decode(sys.argv[1], type=Bundle)
@@ -28,26 +27,12 @@ _POINTERS = {
     "operand": BFLOATS if BUNDLE.narrow_operands else FLOATS,
     "page": BFLOATS if BUNDLE.kernels == "bfloat16" else FLOATS,
 }
-_OPTIONS = {
-    "nopython": True,
-    "error_model": "numpy",
-    "_nrt": False,
-    "no_rewrites": True,
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
 I32 = ir.IntType(32)
 INLINED: list[Any] = []
 
 
-class _Dispatcher(CPUDispatcher):
-    def get_call_template(self, args: Any, kws: Any) -> Any:
-        """One translation serves all constant arguments, where numba would make one for each."""
-        return super().get_call_template(tuple(map(types.unliteral, args)), kws)
-
-
 def function(body: Function) -> Function:
-    return cast(Function, _Dispatcher(body, targetoptions=dict(_OPTIONS)))
+    return cast(Function, numba_private.jit(body))
 
 
 def inline(body: Function) -> Function:
@@ -61,7 +46,7 @@ def primitive(result: Any, emit: Callable[..., Any]) -> Any:
 
     def signature(context: Any, *arguments: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-            value = emit(builder, *cgutils.unpack_tuple(builder, values[0]))
+            value = emit(builder, *numba_private.unpack_tuple(builder, values[0]))
             return context.get_dummy_value() if result is types.void else value
 
         returned = result if isinstance(result, types.Type) else result(*arguments)
@@ -72,7 +57,7 @@ def primitive(result: Any, emit: Callable[..., Any]) -> Any:
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+    return builder.call(numba_private.declare_function(builder.module, kind, name), arguments)
 
 
 @type_callable(operator.add)
@@ -97,7 +82,7 @@ as_bfloats = _caster(BFLOATS)
 as_ints = _caster(_POINTERS["int32"])
 as_operands = _caster(_POINTERS["operand"])
 as_pages = _caster(_POINTERS["page"])
-is_given = primitive(types.boolean, cgutils.is_not_null)
+is_given = primitive(types.boolean, numba_private.is_not_null)
 
 
 def _per_word(context: Any, pointer: Any) -> Any:
@@ -121,7 +106,10 @@ def reader(kind: Any) -> Any:
 
 
 def scratch(num_words: int) -> Any:
-    """A function that gives its caller this many words of stack. Those only used at constant places are registers."""
+    """A function that allocates this many words on its caller's stack.
+
+    Words that are only accessed at constant offsets end up in registers.
+    """
 
     def emit(builder: ir.IRBuilder) -> ir.Value:
         with builder.goto_entry_block():

@@ -1,4 +1,4 @@
-"""The one matrix product, under linear layers and both halves of attention."""
+"""The matrix product that linear layers and both products of attention use."""
 
 from baton_worker.kernels.cpu.ops import LANES
 from baton_worker.kernels.cpu.source.language import (
@@ -15,7 +15,8 @@ from baton_worker.kernels.cpu.source.language import (
 )
 from baton_worker.kernels.cpu.source.vectors import dot_pairs, evens, load, odds, spread, store
 
-# A tile's sums fill three quarters of the registers. One of few rows is wider, to have enough sums in flight.
+# A tile's sums fill three quarters of the registers. A tile with few rows is made wider, so that it still has enough
+# independent sums to keep the processor busy.
 TILE_ROWS = 6
 _THREE_ROW_STRIPS = 1 if BUNDLE.target.has("neon") else 2  # NEON has no room for a second
 _STRIPS_BY_ROWS = (0, 4, 4, 4, 4, 4, 4) if BUNDLE.target.wide else (0, 4, 2, _THREE_ROW_STRIPS, 1, 1, 1)
@@ -44,7 +45,7 @@ def multiply(
     strip = 0
     while strip < num_strips:
         width = widest if strip + widest <= num_strips else 1
-        # The tiles of these strips each fetch a part of the next ones, so that memory and arithmetic overlap.
+        # Each tile of these strips prefetches a part of the next strips, so that memory reads overlap with arithmetic.
         ahead = strips + (strip + width) * strip_stride if strip + width < num_strips else as_words(following)
         row = 0
         for tile in range(num_tiles):
@@ -67,7 +68,7 @@ Job = tuple[Strided, Strided, Strided, Strided, int, bool]
 
 @inline
 def _any_tile(height: int, width: int, job: Job) -> None:
-    """Makes the tile's shape a constant."""
+    """Dispatch on the tile's shape, so that each branch is compiled with the shape as a constant."""
     if height == 6:
         _tile_of_height(6, width, job)
     elif height == 5:

@@ -21,7 +21,7 @@ from baton_worker.kernels.cpu.source.vectors import load, sigmoid, store
 _BLOCK_ROWS = 132
 _BLOCK_STRIPS = 12
 _BLOCK_STRIDE = (_BLOCK_STRIPS + 1) * LANES
-_TASK_WORK = 1 << 23  # multiplications; reading a weight counts as 8
+_TASK_WORK = 1 << 23  # in multiplications, where reading one weight from memory counts as 8
 _ALWAYS_NARROW = BUNDLE.kernels == "bfloat16"
 
 _block = scratch(_BLOCK_ROWS * _BLOCK_STRIDE)
@@ -30,7 +30,10 @@ read_rows = reader(Rows)
 
 @inline
 def _unit(op: Project, num_bands: int, num_threads: int) -> int:
-    """Tasks take whole units of strips: a wide tile's if there are plenty, and always a gate with its up."""
+    """Strips are divided among tasks in whole units.
+
+    A unit is as wide as a wide tile if there are enough strips. A gate's strip is never separated from its up strip.
+    """
     return 4 if op.num_strips * num_bands >= 16 * num_threads else 2 if op.ending == GATE else 1
 
 

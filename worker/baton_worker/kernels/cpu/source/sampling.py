@@ -69,7 +69,10 @@ def _kept(scores: Pointer, weights: Pointer, size: int, weighted: bool, floor: n
 
 @function
 def _highest_floor(scores: Pointer, weights: Pointer, size: int, weighted: bool, needed: float) -> np.float32:
-    """The highest floor that keeps what is needed. No score is above 0, so bisect on the bits of its magnitude."""
+    """The highest lower limit on scores that still keeps what is needed.
+
+    No score is above 0, so the limit is found by bisecting on the bits of its magnitude.
+    """
     low, high = 0, _INFINITY_BITS
     while low < high:
         middle = (low + high) // 2
@@ -89,7 +92,11 @@ def _from_bits(bits: int) -> np.float32:
 
 @inline
 def _draw(scores: Pointer, weights: Pointer, size: int, floor: np.float32, key: Pointer, likeliest: int) -> int:
-    """A token's noise is below `-log(uniform)`, so few tokens can beat the best so far. Only they need logarithms."""
+    """Find the token with the highest score plus noise.
+
+    A token's noise is below `-log(uniform)`. That bound shows cheaply that most tokens cannot beat the best one so far,
+    so logarithms are computed only for the few that can.
+    """
     winner, best = likeliest, _noise(_uniform(likeliest, key))
     for start in range(0, size, _RUN):
         stop = min(start + _RUN, size)

@@ -1,7 +1,8 @@
-"""How threads go through a program.
+"""How threads work through a program.
 
-Every thread claims tasks of the current op until none is left, then waits until all are done. It waits for tasks and
-never for threads, so one that the system has set aside holds up the others only if it has a task in hand.
+Every thread claims tasks of the current op until none is left, and then waits until all of them are done. It waits for
+tasks, never for other threads. So a thread that the operating system has paused delays the others only if it has
+claimed a task.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from baton_worker.kernels.cpu.source.language import (
 
 _SPINS_BEFORE_YIELD = 200
 
-Runner = Callable[[Pointer, int], None]
+OpRunner = Callable[[Pointer, int], None]
 
 
 @function
@@ -42,7 +43,7 @@ def _run_nothing(row: Pointer, num_threads: int) -> None:
     pass
 
 
-def _also_running(kind: Any, count: Callable[..., int], work: Callable[..., None], others: Runner) -> Runner:
+def _also_running(kind: Any, count: Callable[..., int], work: Callable[..., None], others: OpRunner) -> OpRunner:
     number, read = ops.KINDS.index(kind), reader(kind)
 
     @function
@@ -72,7 +73,7 @@ _MODEL: list[Any] = [
     (ops.Attend, attention.count_attend, attention.attend),
     (ops.Project, projection.count_project, projection.project),
 ]
-_run_op: Runner = _run_nothing
+_run_op: OpRunner = _run_nothing
 for _kind, _count, _work in _SAMPLING if BUNDLE.kernels == "sampling" else _MODEL:
     _run_op = _also_running(_kind, _count, _work, _run_op)
 

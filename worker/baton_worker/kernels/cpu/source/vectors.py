@@ -15,17 +15,13 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from baton_worker.kernels.cpu.ops import LANES
 from baton_worker.kernels.cpu.source.language import BUNDLE, I32, call, inline, primitive
+from baton_worker.kernels.cpu.source.numba_private import BFloatType
 
 Vector = Any
 
 _F32 = ir.FloatType()
 _FLOATS, _INTS, _SHORTS = (ir.VectorType(element, LANES) for element in (_F32, I32, ir.IntType(16)))
 _HAS_BFLOAT16 = BUNDLE.target.has("avx512bf16")
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
 
 
 class _VectorType(types.Type):
@@ -37,7 +33,7 @@ register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager,
 
 
 def _spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """A vector as it is, or a number in every lane."""
+    """Broadcast a number to every lane. A vector is returned unchanged."""
     if isinstance(value.type, ir.VectorType):
         return value
     if isinstance(value.type, ir.IntType):
@@ -75,7 +71,7 @@ def _load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 def _store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
     """Rounds to the nearest even bfloat16 if that is what the pointer holds."""
     if pointer.type.pointee != _F32 and _HAS_BFLOAT16:
-        vector = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), LANES), vector)
+        vector = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloatType(), LANES), vector)
     elif pointer.type.pointee != _F32:
         bits = builder.bitcast(vector, _INTS)
         half = builder.add(builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1)), _INTS(0x7FFF))
@@ -104,7 +100,7 @@ def _maximum(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value
 def _dot_pairs(builder: ir.IRBuilder, sums: ir.Value, *sides: ir.Value) -> ir.Value:
     """`sums + odds(left) * odds(right) + evens(left) * evens(right)`."""
     if _HAS_BFLOAT16:
-        pairs = (builder.bitcast(side, ir.VectorType(_BFloat(), 2 * LANES)) for side in sides)
+        pairs = (builder.bitcast(side, ir.VectorType(BFloatType(), 2 * LANES)) for side in sides)
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, *pairs)
     for half in (_odds, _evens):
         sums = call(builder, "llvm.fmuladd.v16f32", _FLOATS, *(half(builder, side) for side in sides), sums)
@@ -137,7 +133,7 @@ LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23 + 127
 # The minimax polynomial for 2**x on [-0.5, 0.5] that is 1 at 0. Its relative error is 1e-7.
 _C1, _C2, _C3, _C4, _C5 = 0.693146978, 0.24022242, 0.0555073375, 0.00967151585, 0.0013264736
-# The same of degree 3, with an error of 1e-4: a twentieth of what rounding to bfloat16 adds.
+# The same kind of polynomial, of degree 3. Its error is 1e-4, a twentieth of the error of rounding to bfloat16.
 _R1, _R2, _R3 = 0.693282927, 0.242210959, 0.055008931
 
 
@@ -162,4 +158,4 @@ def sigmoid(value: Vector) -> Vector:
 def tanh(value: Vector) -> Vector:
     square = value * value
     series = (((square * (62 / 2835) - 17 / 315) * square + 2 / 15) * square - 1 / 3) * square * value + value
-    return if_less(square, 0.09, series, sigmoid(value * 2.0) * 2.0 - 1.0)  # the latter cancels near 0
+    return if_less(square, 0.09, series, sigmoid(value * 2.0) * 2.0 - 1.0)  # the second form loses precision near 0

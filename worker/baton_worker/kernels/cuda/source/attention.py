@@ -61,7 +61,8 @@ def attend(
         first = number * KEYS
         page = pages + tl.load(table + first // BLOCK_SIZE).to(tl.int64) * page_stride + first % BLOCK_SIZE * HEAD_SIZE
         at = first + offsets
-        is_stored = ((at >= oldest) & (at < end))[:, None] & is_column  # the rest may be NaN, which no weight removes
+        # Other slots may hold NaN, which even a weight of 0 would not remove.
+        is_stored = ((at >= oldest) & (at < end))[:, None] & is_column
         keys = tl.load(page + within, is_stored, 0.0)
         values = tl.load(page + NUM_KV_HEADS * BLOCK_SIZE * HEAD_SIZE + within, is_stored, 0.0)
 
@@ -105,7 +106,7 @@ def merge(
     ROWS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """A program weighs the splits of one row of one tile."""
+    """Merge the results of the splits. Each program handles one row of one tile."""
     tile, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if row // GROUP < tl.load(tiles + 4 * tile + 1):
         splits, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, WIDTH)

@@ -1,4 +1,4 @@
-"""What lies between a decoder's matrix products. A program takes one token, and computes in float32."""
+"""The kernels between a decoder's matrix products. Each program handles one token, and computes in float32."""
 
 import triton
 import triton.language as tl
@@ -96,7 +96,7 @@ def _rotated(
     HEAD_SIZE: tl.constexpr,
     ROTARY_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Each head normalized, if there is a weight, and then the two halves of its front turned against each other."""
+    """Normalize each head if there is a weight, and then apply rotary embedding to its leading dimensions."""
     turns = columns < ROTARY_SIZE
     partners = (columns + ROTARY_SIZE // 2) % ROTARY_SIZE
     own = tl.load(heads + columns, mask, 0.0).to(tl.float32)

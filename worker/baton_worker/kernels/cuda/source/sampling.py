@@ -14,7 +14,7 @@ def draw(
     VOCAB_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program finds the winner of one stretch of one row."""
+    """Each program finds the winning token within one range of columns of one row."""
     row, stretch = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ids = stretch * COLUMNS + tl.arange(0, COLUMNS)
     own = tl.load(scores + row * VOCAB_SIZE + ids, ids < VOCAB_SIZE, float("-inf"))
