@@ -151,7 +151,7 @@ class Link(WorkerState):
                 pending.on_output(output)
 
         previous = self.status
-        self.hear(frame.status)
+        self.update_status(frame.status)
         for pending in self._unaccepted:
             self.add_load(pending.num_tokens, pending.num_sequences)
         if previous is None or previous.state != frame.status.state:

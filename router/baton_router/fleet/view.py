@@ -28,7 +28,7 @@ class WorkerState:
         self.compute_rate: float | None = None
         self.fetch_rate: float | None = None
 
-    def hear(self, status: Status) -> None:
+    def update_status(self, status: Status) -> None:
         self.status = status
         self.queued_tokens, self.num_sequences = status.queued_tokens, status.running + status.waiting
         self.compute_rate, self.fetch_rate = status.compute_rate, status.fetch_rate

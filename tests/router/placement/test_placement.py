@@ -13,7 +13,7 @@ BLOCK = 64
 def make_worker(slot, role="generation", weights="w", **status):
     worker = WorkerState(f"{role}-{slot}", role, slot)
     worker.serving = Serving(CacheFormat(weights, "float32", BLOCK, ()), 8192, 30)
-    worker.hear(Status("ready", **{"compute_rate": 1000.0, "fetch_rate": 20_000.0} | status))
+    worker.update_status(Status("ready", **{"compute_rate": 1000.0, "fetch_rate": 20_000.0} | status))
     return worker
 
 
