@@ -67,7 +67,9 @@ def placer(num_workers: int, num_tokens: int) -> Callable[[], None]:
     prompts = [system + _tokens(num_tokens - len(system)) for _ in range(2000)]
     for member in members:
         member.serving = Serving(CacheFormat("", "", BLOCK, ()), 2**20, 0)
-        member.update_status(Status("ready", RANDOM.randrange(30), 0, RANDOM.randrange(8000), compute_rate=3e4, fetch_rate=2e5))
+        member.update_status(
+            Status("ready", RANDOM.randrange(30), 0, RANDOM.randrange(8000), compute_rate=3e4, fetch_rate=2e5)
+        )
         view.affinity.update(member.slot, Chain(ROOT, system, BLOCK).hints(), ())
     for prompt in prompts:
         for member in RANDOM.sample(members, 2):

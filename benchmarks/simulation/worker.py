@@ -14,6 +14,7 @@ from baton_worker.engine.loop import Engine
 from baton_worker.relay.admission import Admission
 from baton_worker.relay.outbox import Outbox
 from baton_worker.relay.publisher import Publisher
+from baton_worker.relay.status import status_of
 from baton_worker.settings import WorkerSettings
 from benchmarks.simulation.model import CostModel, VirtualThread
 from benchmarks.simulation.network import HintTable, HintWriter, Network
@@ -36,7 +37,7 @@ class VirtualWorker:
         self._table = table
         network.join(link.source, engine.provider)
         serving = Serving(engine.format, self.model.max_model_len, engine.leases.seconds)
-        link.receive(Frame(self._admission.status(), [serving], []))
+        link.receive(Frame(status_of(self._admission), [serving], []))
 
     def duties(self) -> list[Coroutine[Any, Any, None]]:
         """The caller runs these until the replay ends."""
@@ -53,10 +54,10 @@ class VirtualWorker:
 
     async def _carry_frames(self) -> None:
         while await self._outbox.has_news.wait():
-            self.link.receive(Frame(self._admission.status(), *self._outbox.take()))
+            self.link.receive(Frame(status_of(self._admission), *self._outbox.take()))
 
     async def _report_load(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            if self._admission.status() != self.link.status:
+            if status_of(self._admission) != self.link.status:
                 self._outbox.has_news.set()

@@ -3,6 +3,14 @@
 from msgspec import Struct
 
 
+class ReasoningBudget(Struct, frozen=True):
+    """Once the reasoning has `max_tokens` tokens, the worker writes `close_ids` in place of drawing tokens."""
+
+    max_tokens: int
+    open_ids: tuple[int, ...]  # the tokens with which the output opens its reasoning; empty if the prompt has done so
+    close_ids: tuple[int, ...]
+
+
 class Sampling(Struct, kw_only=True, frozen=True, omit_defaults=True):
     """Complete and checked: the router has applied the model's defaults and minted the seed."""
 
@@ -22,6 +30,7 @@ class Sampling(Struct, kw_only=True, frozen=True, omit_defaults=True):
     num_logprobs: int | None = None  # alternatives to report beside each token's own; None reports nothing
     score_prompt: bool = False  # report logprobs of the prompt's tokens too
     grammar: str | None = None  # in llguidance's format
+    reasoning_budget: ReasoningBudget | None = None
 
 
 class Logprobs(Struct, array_like=True, frozen=True):

@@ -9,8 +9,8 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from baton_router import metrics
 from baton_router.admin.scaling import Scale, scale
+from baton_router.apis.handler import error_response
 from baton_router.apis.http_request import json_response
-from baton_router.apis.routes import error_response
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.fleet.registry import WorkerRegistry
 from baton_router.intake.body import decode, receive

@@ -66,6 +66,10 @@ class RequestDriver:
         self._driver = self._loop.create_task(self._drive())
 
     @property
+    def weights(self) -> str | None:
+        return self._planner.weights
+
+    @property
     def num_cached_tokens(self) -> int:
         return self._timings.num_cached_tokens
 

@@ -32,6 +32,10 @@ class DispatchedRequest(Protocol):
     prompt_scores: list[Logprobs]
 
     @property
+    def weights(self) -> str | None:
+        """The fingerprint of the weights that write the answer. It is known from the first output on."""
+
+    @property
     def num_cached_tokens(self) -> int:
         """It is known from the first output on. It falls if a worker has to recompute, and it never rises."""
 

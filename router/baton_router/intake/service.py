@@ -12,12 +12,11 @@ from msgspec import Struct
 from baton_router.dispatch.interface import DispatchedRequest, RenderedRequest
 from baton_router.intake.request import (
     Conversation,
-    ModelDefaults,
     ParsedRequest,
     RawPrompts,
     check_token_ids,
-    resolve_sampling,
 )
+from baton_router.intake.sampling import ModelDefaults, resolve_sampling
 from baton_router.output.detokenizer import Detokenizer, TokenTexts
 from baton_router.output.plan import ReplyPlan
 from baton_router.output.request_output import ChoiceReader, RequestOutput
@@ -138,7 +137,7 @@ class IntakeService:
             RenderedRequest(
                 id=f"{info.id}-{index}" if index else info.id,
                 prompt=prompt,
-                sampling=resolve_sampling(request, self._defaults, rooms[index], grammar),
+                sampling=resolve_sampling(request, self._defaults, rooms[index], grammar, None),
                 chat=chat,
                 caller_id=info.caller_id,
                 tenant=info.tenant,

@@ -72,6 +72,7 @@ class ScriptedRequest:
     """A step is a list of outputs, an exception to raise, or an event to wait for."""
 
     context_worker, generation_worker = "context-1", "generation-1"
+    weights = "scripted"
 
     def __init__(self, rendered, steps, num_cached_tokens):
         self.num_cached_tokens = num_cached_tokens

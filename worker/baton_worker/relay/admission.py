@@ -21,7 +21,6 @@ from baton_shared.messages import (
     Reset,
     Resume,
     StartRequest,
-    Status,
     Stop,
 )
 from baton_shared.rendering.chat import Chat, Controls
@@ -83,19 +82,6 @@ class Admission:
         for request_id in [key for key, request in self.engine.requests.items() if request.outbox is outbox]:
             self.engine.cancel(request_id)
         self.engine.leases.release_all(outbox)
-
-    def status(self) -> Status:
-        engine, scheduler = self.engine, self.engine.scheduler
-        unsubmitted = [request for request in engine.requests.values() if not request.sequences]
-        return Status(
-            state="draining" if self.is_draining else "ready",
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + sum(len(request.choices) for request in unsubmitted),
-            queued_tokens=scheduler.num_queued_tokens,
-            blocks=scheduler.pool.counts(),
-            compute_rate=engine.executor.rate.value,
-            fetch_rate=engine.puller.rate.value,
-        )
 
     def _check(self, start: StartRequest) -> None:
         runner = self.engine.runner

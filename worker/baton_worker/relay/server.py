@@ -24,6 +24,7 @@ from baton_shared.signing import Receiver, Replies, SignatureError
 from baton_worker import metrics
 from baton_worker.relay.admission import Admission
 from baton_worker.relay.outbox import Outbox
+from baton_worker.relay.status import status_of
 from baton_worker.transfer import tcp
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Server:
             self._introduce(outbox)
 
     def status(self) -> Status:
-        return self._admission.status() if self._admission else Status()
+        return status_of(self._admission) if self._admission else Status()
 
     def report(self) -> None:
         """Send every router the status now."""
