@@ -32,6 +32,11 @@ class Sampling(Struct, kw_only=True, frozen=True, omit_defaults=True):
     grammar: str | None = None  # in llguidance's format
     reasoning_budget: ReasoningBudget | None = None
 
+    @property
+    def needs_last_token(self) -> bool:
+        """Whether a draw cannot be scheduled until the token before it is known."""
+        return bool(self.grammar or self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
 
 class Logprobs(Struct, array_like=True, frozen=True):
     """The model's own distribution at one position, before penalties and temperature."""
