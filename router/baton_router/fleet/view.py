@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from baton_router.fleet.affinity import Affinity
 from baton_router.placement.scoring import Group
@@ -21,6 +22,7 @@ class WorkerState:
         self.slot = slot
         self.status: Status | None = None  # It is None while the worker is out of reach.
         self.serving: Serving | None = None
+        self.excluded: str | None = None  # Why it gets no traffic, although it is ready.
 
         # The load that the worker last reported, plus what has been sent to it since.
         self.queued_tokens = 0
@@ -36,6 +38,17 @@ class WorkerState:
     def add_load(self, num_tokens: int, num_sequences: int) -> None:
         self.queued_tokens += num_tokens
         self.num_sequences += num_sequences
+
+    def describe(self) -> dict[str, object]:
+        """What operators are shown of a worker that is in reach."""
+        assert self.status
+        return {
+            "name": self.name,
+            "role": self.role,
+            **asdict(self.status),
+            "weights": self.serving and self.serving.format.weights,
+            "excluded": self.excluded,
+        }
 
 
 M = TypeVar("M", bound=WorkerState)
