@@ -54,6 +54,16 @@ class Scheduler:
             len(sequence.token_ids) - sequence.num_expected for sequence in self.waiting
         )
 
+    @property
+    def num_context_tokens(self) -> int:
+        """The total length of the running sequences."""
+        return sum(len(sequence.token_ids) for sequence in self.running)
+
+    @property
+    def num_pages_wanted(self) -> int:
+        """The pages that the waiting sequences need in order to run."""
+        return sum(map(self._pages_to_come, self.waiting))
+
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = (self._num_steps, next(self._numbers))
         sequence.num_expected = sequence.num_at_source or longest_prefix(
