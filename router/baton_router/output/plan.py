@@ -1,19 +1,25 @@
 """Decides how a request's replies are parsed, and whether a grammar constrains them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property, lru_cache
 
 from tokenizers import Tokenizer
 
 from baton_router.constraints.grammar import reply_grammar
 from baton_router.constraints.requested import Constraints
+from baton_router.dispatch.interface import RenderedRequest
 from baton_router.families.known import GPT_OSS, UNKNOWN, detect_family
 from baton_router.families.markers import Markers
+from baton_router.intake.request import ParsedRequest
 from baton_router.output.calls import CallReader, Tools
+from baton_router.output.detokenizer import Detokenizer, TokenTexts
 from baton_router.output.parser import ChannelParser, ReplyFormat, ReplyParser, ReplyStart
+from baton_router.output.request_output import ChoiceReader
+from baton_router.output.stops import StopStrings
 from baton_shared.errors import RequestError
 from baton_shared.rendering.chat import Chat
+from baton_shared.sampling import ReasoningBudget
 
 logger = logging.getLogger(__name__)
 
@@ -65,13 +71,15 @@ class ReplyPlan:
         self.kept_ids = frozenset[int]() if self._is_plain else template.markers.special_ids
         is_strict = any(tool.get("strict") for tool in self._tools.values())
         limits_calls = bool(self._tools) and (is_strict or constraints.tool_names is not None)
-        self.constrained = constraints.schema is not None or constraints.tool_choice == "required" or limits_calls
+        answer_forms = (constraints.schema, constraints.regex, constraints.choices, constraints.grammar)
+        self._limits_answer = any(form is not None for form in answer_forms)
+        self.constrained = self._limits_answer or constraints.tool_choice == "required" or limits_calls
 
         if (
             template.family.calls is UNKNOWN
             and self._tools
             and constraints.tool_choice == "auto"
-            and constraints.schema is None
+            and not self._limits_answer
         ):
             if limits_calls:
                 raise RequestError(
@@ -86,6 +94,31 @@ class ReplyPlan:
                 "Remove the last assistant message.",
                 param="messages",
             )
+
+    def reader(
+        self, request: ParsedRequest, rendered: RenderedRequest, token_texts: TokenTexts, special_ids: Set[int]
+    ) -> ChoiceReader:
+        """A reader for one choice."""
+        continues = self._chat is None or bool(self._chat.controls.values.get("continue_final_message"))
+        stops = [stop for stop in request.stops if stop]
+        return ChoiceReader(
+            Detokenizer(token_texts, special_ids, self.kept_ids, continues=continues),
+            StopStrings(stops) if stops else None,
+            self.parser(),
+            self.kept_ids,
+            rendered.sampling.min_tokens,
+        )
+
+    def reasoning_budget(self) -> ReasoningBudget | None:
+        """What a worker needs to enforce the thinking budget, or None if there is no budget or no reasoning."""
+        syntax, max_tokens = self._template.family.reasoning, self._constraints.max_reasoning_tokens
+        if max_tokens is None or syntax is None or self._reply_format.start is ReplyStart.ANSWER:
+            return None
+        opening = "" if self._reply_format.start is ReplyStart.REASONING else syntax.open
+        return ReasoningBudget(max_tokens, self._encode(opening), self._encode(syntax.close))
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def parser(self) -> ReplyParser | None:
         """A parser for one choice, or None if all of the reply is text."""
