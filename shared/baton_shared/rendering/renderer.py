@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError, StartupError
+from baton_shared.rendering.budget import UNLIMITED, Budget
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.guard import Guard, merge_controls
 from baton_shared.rendering.templates.analysis import literals
@@ -99,28 +100,52 @@ class Renderer:
         except RequestError as error:
             raise StartupError(f"--default-chat-template-kwargs cannot be used. {error.message}") from error
 
-    def render(self, chat: Chat, tenant: str = "") -> "array[int]":
-        """Check, normalize, render and tokenize a chat. Cached token ids are reused only within the same `tenant`."""
-        return self._encoder.encode(self._render_marked(chat), tenant)
+    def render(
+        self,
+        chat: Chat,
+        cache_key: str = "",
+        *,
+        max_tokens: int | None = None,
+        is_cancelled: Callable[[], bool] | None = None,
+    ) -> "array[int]":
+        """Check, normalize, render and tokenize a chat. Cached token ids are reused only under the same `cache_key`.
+
+        Raises `PromptTooLongError` as soon as the prompt is known to have more than `max_tokens`, so the error's count
+        may be a lower bound. Raises a `RequestError` with status 499 soon after `is_cancelled` returns true.
+        """
+        budget = Budget(max_tokens, is_cancelled)
+        ids = self._encoder.encode(self._render_marked(chat, budget), cache_key, budget)
+        budget.check(len(ids))
+        return ids
 
     def render_text(self, chat: Chat) -> str:
-        return unmark(self._render_marked(chat))
+        return unmark(self._render_marked(chat, UNLIMITED))
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> "array[int]":
-        """Tokenize a raw prompt, in which the caller writes the control tokens."""
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        *,
+        max_tokens: int | None = None,
+        is_cancelled: Callable[[], bool] | None = None,
+    ) -> "array[int]":
+        """Tokenize a raw prompt, in which the caller writes the control tokens. It stops early as `render` does."""
         require_unicode(text, "prompt")
-        return self._encoder.encode_raw(text, add_special_tokens)
+        budget = Budget(max_tokens, is_cancelled)
+        ids = self._encoder.encode_raw(text, add_special_tokens, budget)
+        budget.check(len(ids))
+        return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
-    def _render_marked(self, chat: Chat) -> str:
+    def _render_marked(self, chat: Chat, budget: Budget) -> str:
         require_unicode(chat.messages, "messages")
         require_unicode(chat.tools, "tools")
         require_unicode(chat.controls, "chat_template_kwargs")
         controls = msgspec.structs.replace(chat.controls, has_tools=True) if chat.tools else chat.controls
         self.guard(controls)
-        return self.template(controls).render(chat, self._guard.token_overrides(controls))
+        return self.template(controls).render(chat, self._guard.token_overrides(controls), budget)
 
 
 def _read_template(path: str) -> str:

@@ -12,6 +12,7 @@ import jinja2
 from jinja2 import nodes
 
 from baton_shared.errors import RequestError, StartupError
+from baton_shared.rendering.budget import UNLIMITED, Budget
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.normalize import normalize
 from baton_shared.rendering.templates import analysis
@@ -58,7 +59,7 @@ class Template:
 
         def trial(messages: list[Message], **variables: Any) -> str:
             try:
-                prompt = self._run(messages, 0.0, variables)
+                prompt = self._run(messages, 0.0, variables, UNLIMITED)
             except RequestError:
                 return ""
             assembled.update(control_tokens.find_unmarked(prompt))
@@ -71,14 +72,14 @@ class Template:
     def may_read(self, variable: str) -> bool:
         return self.is_opaque or variable in self.reads
 
-    def render(self, chat: Chat, token_overrides: Mapping[str, str]) -> str:
+    def render(self, chat: Chat, token_overrides: Mapping[str, str], budget: Budget) -> str:
         """Return the prompt of a guarded chat, with a mark before each control token."""
         messages = normalize(chat.messages, self.dialect, self._control_tokens.fuse_reasoning_markers)
         self._refuse_dropped_tool_use(messages)
         variables = self._fit_effort(chat.controls) | self._fused(token_overrides) | {"tools": chat.tools or None}
         if variables.pop("continue_final_message", False):
-            return self._run_prefill(messages, chat.now, variables)
-        return self._run(messages, chat.now, variables)
+            return self._run_prefill(messages, chat.now, variables, budget)
+        return self._run(messages, chat.now, variables, budget)
 
     def _fused(self, named_tokens: Mapping[str, str]) -> dict[str, str]:
         tokens = self._control_tokens
@@ -125,14 +126,14 @@ class Template:
         nearest = min(reversed(accepted), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
         return controls.values | {"reasoning_effort": nearest}
 
-    def _run_prefill(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
+    def _run_prefill(self, messages: list[Message], now: float, variables: dict[str, Any], budget: Budget) -> str:
         """Render a chat whose last message the model will continue. The prompt ends where that message's text ends."""
         last = messages[-1]
         if isinstance(last["content"], list):
             last["content"][-1]["text"] += _PREFILL_END
         else:
             last["content"] = (last["content"] or "") + _PREFILL_END
-        rendered = self._run(messages, now, variables | {"add_generation_prompt": False})
+        rendered = self._run(messages, now, variables | {"add_generation_prompt": False}, budget)
         prompt, end, after = rendered.rpartition(_PREFILL_END.rstrip())
         if not end or "tool_calls" in last:
             raise RequestError(
@@ -142,23 +143,26 @@ class Template:
         # If the tag has lost its trailing space, the template trims messages, so trim this message's end as well.
         return prompt if after.startswith(" ") else prompt.rstrip()
 
-    def _run(self, messages: list[Message], now: float, variables: dict[str, Any]) -> str:
+    def _run(self, messages: list[Message], now: float, variables: dict[str, Any], budget: Budget) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._named_tokens}
         clock = {"strftime_now": lambda pattern: datetime.fromtimestamp(now, UTC).strftime(pattern)}
         try:
-            prompt = _join_in_time(self._compiled.generate(defaults | variables | clock, messages=messages))
+            prompt = _join_in_time(self._compiled.generate(defaults | variables | clock, messages=messages), budget)
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and odd input can make it raise anything
             reason = unmark(self._control_tokens.unfuse(str(error)[:500]))
             raise RequestError(f"The model's chat template refused the request: {reason}", param="messages") from error
         return self._control_tokens.unfuse(prompt)
 
 
-def _join_in_time(output: Iterator[str]) -> str:
+def _join_in_time(output: Iterator[str], budget: Budget) -> str:
     """Join a template's output, but raise `TimeoutError` once it has used `MAX_CPU_SECONDS`."""
     written = list(islice(output, _BATCH))
     if len(written) == _BATCH:  # a short chat does not pay for reading the CPU clock
         deadline = time.thread_time() + MAX_CPU_SECONDS
         while batch := list(islice(output, _BATCH)):
+            budget.check()
             if time.thread_time() > deadline:
                 raise TimeoutError(f"it ran for more than {MAX_CPU_SECONDS:g} seconds. Send fewer messages.")
             written += batch

@@ -9,9 +9,11 @@ from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
+from baton_shared.rendering.budget import Budget
 from baton_shared.rendering.tokens.marks import MARK, ControlTokens, any_of, prefixes, unmark
 from baton_shared.rendering.tokens.piece_cache import PieceCache
 from baton_shared.rendering.tokens.text_encoder import TextEncoder, encode_with, normalizer_steps
+from baton_shared.rendering.tokens.windows import ID_BYTES, encode_in_windows
 
 CACHE_BYTES = 64 * 2**20
 # The characters that a token with `lstrip` or `rstrip` absorbs: Unicode's White_Space, a subset of Python's whitespace.
@@ -36,19 +38,28 @@ class PromptEncoder:
         self._opening = array("I", wrapped.ids[: is_added.index(0)])
         self._closing = array("I", wrapped.ids[len(is_added) - is_added[::-1].index(0) :])
 
-    def encode(self, prompt: str, tenant: str) -> "array[int]":
-        if self._is_separable or self._spells_control_token(prompt):
-            return self._encode_pieces(prompt, tenant)
-        return encode_with(self._tokenizer, unmark(prompt))
+    def encode(self, prompt: str, tenant: str, budget: Budget) -> "array[int]":
+        if self._is_separable:
+            return self._encode_pieces(prompt, tenant, budget)
+        ids = array("I", self._encode_unmodified(unmark(prompt), budget))
+        return self._encode_pieces(prompt, tenant, budget) if self._spells_control_token(prompt, budget) else ids
 
-    def encode_raw(self, text: str, add_special_tokens: bool) -> "array[int]":
+    def encode_raw(self, text: str, add_special_tokens: bool, budget: Budget) -> "array[int]":
         """Encode text that has no marks. Every control token that it spells is encoded as that token."""
-        if not self._is_separable:
-            return encode_with(self._tokenizer, text, add_special_tokens)
-        ids = self._encode_pieces(self._control_tokens.mark(text), tenant=None)
-        return self._opening + ids + self._closing if add_special_tokens else ids
 
-    def _encode_pieces(self, prompt: str, tenant: str | None) -> "array[int]":
+        def encode_window(window: str, _is_first: bool) -> bytes:
+            return self._encode_pieces(self._control_tokens.mark(window), None, budget).tobytes()
+
+        ids = array("I", self._opening if add_special_tokens else ())
+        if self._is_separable:
+            ids.frombytes(encode_in_windows(encode_window, text, budget))
+        else:
+            ids.frombytes(self._encode_unmodified(text, budget))
+        if add_special_tokens:
+            ids += self._closing
+        return ids
+
+    def _encode_pieces(self, prompt: str, tenant: str | None, budget: Budget) -> "array[int]":
         """Encode a marked prompt piece by piece. If `tenant` is None, the cache is neither read nor written."""
         pieces = prompt.split(MARK)
         # Only the first piece starts with no token, and the mark keeps its cache key distinct from the others.
@@ -61,32 +72,43 @@ class PromptEncoder:
         for piece in pieces:
             packed = None if tenant is None else self._cache.get(tenant, piece)
             if packed is None:
-                packed = self._encode_piece(piece)
+                packed = self._encode_piece(piece, budget, len(ids))
                 if packed is None:
-                    return self._encode_pieces(self._control_tokens.drop_stray_marks(prompt), tenant)
+                    return self._encode_pieces(self._control_tokens.drop_stray_marks(prompt), tenant, budget)
                 if tenant is not None:
                     self._cache.put(tenant, piece, packed)
+                budget.check(len(ids) + len(packed) // ID_BYTES)
             ids.frombytes(packed)
         return ids
 
-    def _encode_piece(self, piece: str) -> bytes | None:
+    def _encode_piece(self, piece: str, budget: Budget, num_earlier_tokens: int) -> bytes | None:
         """Return a piece's packed ids, or None if it does not start with a control token because its mark was stray."""
         if piece.startswith(MARK):
-            return self._text_encoder.encode(piece[1:], starts_prompt=True)
+            return encode_in_windows(self._encode_opening, piece[1:], budget)
         token = self._control_tokens.pattern.match(piece)
         if token is None:
             return None
         text = piece[token.end() :]
         if token[0] in self._strip_after:
             text = text.lstrip(_WHITESPACE)
-        return self._packed_ids[token[0]] + self._text_encoder.encode(text, starts_prompt=False)
+        return self._packed_ids[token[0]] + encode_in_windows(self._encode_inner, text, budget, num_earlier_tokens)
 
-    def _spells_control_token(self, prompt: str) -> bool:
+    def _encode_opening(self, window: str, is_first: bool) -> bytes:
+        return self._text_encoder.encode(window, starts_prompt=is_first)
+
+    def _encode_inner(self, window: str, _is_first: bool) -> bytes:
+        return self._text_encoder.encode(window, starts_prompt=False)
+
+    def _encode_unmodified(self, text: str, budget: Budget) -> bytes:
+        """Encode with the model's own tokenizer, which finds control tokens wherever they are spelled."""
+        return encode_in_windows(lambda window, _: encode_with(self._tokenizer, window).tobytes(), text, budget)
+
+    def _spells_control_token(self, prompt: str, budget: Budget) -> bool:
         """Whether the unmodified tokenizer would find an unmarked control token, even if only after normalizing."""
         first, *rest = self._control_tokens.drop_stray_marks(prompt).split(MARK)
         texts = [first, *(self._control_tokens.pattern.sub("", piece, count=1) for piece in rest)]
         return any(
-            self._text_encoder.encode(text, starts_prompt=True) != encode_with(self._tokenizer, text).tobytes()
+            encode_in_windows(self._encode_opening, text, budget) != self._encode_unmodified(text, budget)
             for text in texts
         )
 

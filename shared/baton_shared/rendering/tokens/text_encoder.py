@@ -5,6 +5,7 @@ import os
 import secrets
 from array import array
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import fastokens
@@ -56,7 +57,9 @@ class TextEncoder:
 
     def encode(self, text: str, *, starts_prompt: bool) -> bytes:
         if self._fast and not self._needs_reference(text):
-            return bytes(self._fast.encode_batch_flat([text])[0])
+            # fastokens refuses a byte that the vocabulary lacks, as SmolLM2's lacks 0x04. The reference drops it.
+            with suppress(ValueError):
+                return bytes(self._fast.encode_batch_flat([text])[0])
         if starts_prompt:
             ids = encode_with(self._reference, text)
         else:
@@ -83,9 +86,9 @@ class TextEncoder:
         }
 
 
-def encode_with(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> "array[int]":
+def encode_with(tokenizer: Tokenizer, text: str) -> "array[int]":
     # Unlike `encode`, the batch call releases the GIL and computes no offsets.
-    return array("I", tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    return array("I", tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 def normalizer_steps(tokenizer: Tokenizer) -> list[str]:
@@ -110,10 +113,11 @@ def _load_fast(bare: Tokenizer, ordinary_tokens: Sequence[AddedToken]) -> fastok
         return None
     try:
         fast = fastokens.Tokenizer.from_json_str(bare.to_str())
+        sample_ids = fast.encode_batch_flat([_SAMPLE])[0]
     except ValueError as error:
-        log.info("Tokenizing with the slower library, since fastokens cannot load this tokenizer: %s", error)
+        log.info("Tokenizing with the slower library, since fastokens cannot run this tokenizer: %s", error)
         return None
-    if fast.encode_batch_flat([_SAMPLE])[0] != encode_with(bare, _SAMPLE).tobytes():
+    if sample_ids != encode_with(bare, _SAMPLE).tobytes():
         log.info("Tokenizing with the slower library, since fastokens gives other ids for this tokenizer.")
         return None
     return fast
