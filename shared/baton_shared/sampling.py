@@ -11,6 +11,21 @@ class ReasoningBudget(Struct, frozen=True):
     close_ids: tuple[int, ...]
 
 
+class TokenRules(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    """What a model's generation_config.json says about particular tokens.
+
+    A phrase is one or more token ids. Its rule applies to its last token, when the others have just come.
+    """
+
+    biases: tuple[tuple[tuple[int, ...], float], ...] = ()  # (phrase, what to add to the logit)
+    banned: tuple[tuple[int, ...], ...] = ()  # phrases
+    banned_first: tuple[int, ...] = ()  # tokens that the output may not begin with
+    no_repeat_ngram_size: int = 0  # over prompt and output; 0 is off
+    end_of_text_ids: frozenset[int] = frozenset()  # banned until both of the following lengths are reached
+    min_new_tokens: int = 0  # of the output
+    min_length: int = 0  # of prompt and output
+
+
 class Sampling(Struct, kw_only=True, frozen=True, omit_defaults=True):
     """Complete and checked: the router has applied the model's defaults and minted the seed."""
 
@@ -31,11 +46,12 @@ class Sampling(Struct, kw_only=True, frozen=True, omit_defaults=True):
     score_prompt: bool = False  # report logprobs of the prompt's tokens too
     grammar: str | None = None  # in llguidance's format
     reasoning_budget: ReasoningBudget | None = None
+    token_rules: TokenRules | None = None
 
     @property
     def needs_last_token(self) -> bool:
         """Whether a draw cannot be scheduled until the token before it is known."""
-        return bool(self.grammar or self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+        return bool(self.grammar)
 
 
 class Logprobs(Struct, array_like=True, frozen=True):

@@ -4,15 +4,17 @@ import secrets
 from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
+from baton_router.intake.generation_config import read_token_rules, refuse_unsupported
 from baton_router.intake.request import MaxTokens, ParsedRequest, Share
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.sampling import ReasoningBudget, Sampling
+from baton_shared.sampling import ReasoningBudget, Sampling, TokenRules
 
 # A lower temperature counts as greedy: dividing logits by it overflows, and it could not change which token is drawn.
 _LEAST_TEMPERATURE = 1e-5
+_NO_RULES = TokenRules()
 
 
 class ModelDefaults(Struct, kw_only=True, frozen=True):
@@ -25,14 +27,20 @@ class ModelDefaults(Struct, kw_only=True, frozen=True):
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
     max_new_tokens: MaxTokens | None = None
     end_of_text_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    token_rules: TokenRules = _NO_RULES
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ModelDefaults":
         config = {key: value for key, value in checkpoint.generation_config.items() if value is not None}
         if config.get("do_sample") is False:
             config["temperature"] = 0.0
+        if isinstance(config.get("stop_strings"), str):
+            config["stop_strings"] = [config["stop_strings"]]
+        refuse_unsupported(config)
         try:
-            return msgspec.convert(config | {"end_of_text_ids": checkpoint.end_of_text_ids}, cls)
+            rules = read_token_rules(config, checkpoint.end_of_text_ids)
+            return msgspec.convert(config | {"end_of_text_ids": checkpoint.end_of_text_ids, "token_rules": rules}, cls)
         except msgspec.ValidationError as error:
             raise StartupError(f"Correct the model's generation_config.json: {error}.") from error
 
@@ -52,6 +60,9 @@ def resolve_sampling(
     temperature = defaults.temperature if options.temperature is None else options.temperature
     top_p = defaults.top_p if options.top_p is None else options.top_p
     end_of_text_ids = frozenset() if options.ignore_eos else defaults.end_of_text_ids
+    rules = defaults.token_rules
+    if grammar or options.min_tokens is not None:  # The request has its own say in where the output may end.
+        rules = structs.replace(rules, end_of_text_ids=frozenset(), min_new_tokens=0, min_length=0)
     return Sampling(
         max_tokens=max_tokens,
         min_tokens=min(min_tokens, max_tokens),
@@ -70,4 +81,5 @@ def resolve_sampling(
         score_prompt=request.score_prompt,
         grammar=grammar,
         reasoning_budget=budget,
+        token_rules=None if rules == _NO_RULES else rules,
     )

@@ -7,16 +7,20 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from baton_shared.sampling import Sampling
 from baton_worker.engine.step import Draw
-from baton_worker.runner import sampler
 from baton_worker.runner.device.hardware import choose_kernels
+from baton_worker.runner.sampler import Sampler
 
 VOCAB_SIZE = 70
+
+
+def new_sampler():
+    return Sampler(VOCAB_SIZE, torch.device("cpu"))
 
 
 @pytest.fixture(params=[torch.float32, torch.float16], ids=["tuned", "reference"])
 def sample(request):
     pick = choose_kernels(torch.device("cpu"), request.param, [16]).pick
-    return lambda logits, *draws: sampler.sample(logits.clone(), draws, pick)
+    return lambda logits, *draws: new_sampler().sample(logits.clone(), draws, pick)
 
 
 def wish(prompt=(1,), output=(), allowed=None, choice=0, **settings):
@@ -42,7 +46,7 @@ def test_bias_and_penalties_follow_their_definitions():
         expected[1, token_id] -= 0.5 + 0.25 * output.count(token_id)
     penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.25}
 
-    sampler.sample(logits, [wish(), wish(prompt, output, logit_bias={6: 1.5}, **penalties)], lambda *_: [0, 0])
+    new_sampler().sample(logits, [wish(), wish(prompt, output, logit_bias={6: 1.5}, **penalties)], lambda *_: [0, 0])
 
     torch.testing.assert_close(logits, expected)
 

@@ -19,9 +19,23 @@ class Draw(Struct, gc=False):
     sampling: Sampling
     choice: int
     position: int  # The position of the new token.
-    token_ids: Sequence[int]  # The prompt and the output, for penalties. Without penalties the last may be missing.
+    # The prompt and the output. A sequence has one such object for its whole life, by which a runner recognizes it.
+    # Another thread appends to it, and in a step that was scheduled ahead it may still lack the last token.
+    token_ids: Sequence[int]
     num_prompt_tokens: int
     allowed: NDArray[np.int32] | None = None  # the grammar's mask: bit `id % 32` of word `id // 32`
+    last_token_id: int | None = None  # set in a step that was scheduled ahead
+
+    def tokens_from(self, start: int) -> Sequence[int]:
+        """A copy of the sequence's tokens from position `start` up to the new one."""
+        known = self.token_ids[start : self.position]
+        if start + len(known) == self.position:
+            return known
+        assert self.last_token_id is not None
+        return [*known, self.last_token_id]
+
+    def allows(self, token_id: int) -> bool:
+        return self.allowed is None or bool(self.allowed[token_id // 32] >> token_id % 32 & 1)
 
 
 class Span(Struct, gc=False):
@@ -45,11 +59,17 @@ class Step(Struct):
     copies: list[tuple[int, int]]  # (from, to) pages, copied in this order before any span runs
     spans: list[Span]
 
+    @property
+    def draws(self) -> list[Draw]:
+        return [span.draw for span in self.spans if span.draw]
+
     def continue_from(self, results: list["Result"]) -> None:
         """Complete a step that was scheduled ahead, with the tokens that the step before it drew."""
         for span, result in zip(self.spans, results, strict=True):
             assert result.token_id is not None
             span.token_ids = [result.token_id]
+            if span.draw:
+                span.draw.last_token_id = result.token_id
 
 
 class Result(Struct, gc=False):

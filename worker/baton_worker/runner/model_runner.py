@@ -10,7 +10,7 @@ from baton_worker.runner.device.hardware import Kernels
 from baton_worker.runner.device.streams import finish
 from baton_worker.runner.forward.batch import Forward, ForwardBatch
 from baton_worker.runner.kv.store import BlockStore
-from baton_worker.runner.sampler import sample, score
+from baton_worker.runner.sampler import Sampler, score
 
 # The most prompt tokens that one forward pass computes logprobs for. With this limit, scoring a prompt holds no more
 # logits in memory than a full batch of generating sequences.
@@ -39,6 +39,7 @@ class ModelRunner:
         self.max_model_len = max_model_len
         self.shared = shared
         self.store = store
+        self.sampler = Sampler(vocab_size, store.pool.device)
         self.block_bytes = store.block_bytes
         self.read_block = store.read_block
         self.write_block = store.write_block
@@ -48,6 +49,7 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, step: Step) -> list[Result]:
         results = [Result() for _ in step.spans]
+        self.sampler.start_step(step.draws)
         try:
             with self._kernels.around_step():
                 self.store.copy_pages(step.copies)
@@ -71,7 +73,7 @@ class ModelRunner:
 
         if drawn_rows:
             draws = [span.draw for span in spans if span.draw]
-            drawn = iter(sample(logits[: len(drawn_rows)], draws, self._kernels.pick))
+            drawn = iter(self.sampler.sample(logits[: len(drawn_rows)], draws, self._kernels.pick))
             for span, result in zip(spans, results, strict=True):
                 if span.draw:
                     result.token_id, result.logprobs = next(drawn)

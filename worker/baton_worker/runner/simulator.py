@@ -11,6 +11,7 @@ from baton_shared.sampling import Logprobs
 from baton_worker.cache import capacity
 from baton_worker.cache.kinds import Attention, LayerKind
 from baton_worker.engine.step import Draw, Pages, Result, SharedPool, Span, Step
+from baton_worker.runner.sampling.reasoning import ReasoningBudgets
 from baton_worker.settings import WorkerSettings
 
 _DEFAULT_CACHE_TOKENS = 2**19
@@ -31,6 +32,7 @@ class Simulator:
         self.vocab_size = renderer.vocab_size
         self._step_seconds = settings.step_ms / 1000
         self._end_of_text_ids = checkpoint.end_of_text_ids
+        self._budgets = ReasoningBudgets()
         excluded = renderer.special_ids | checkpoint.end_of_text_ids
         candidates = [token for token in range(min(self.vocab_size, _NUM_CANDIDATES)) if token not in excluded]
         texts = renderer.tokenizer.decode_batch([[token] for token in candidates])
@@ -39,6 +41,7 @@ class Simulator:
     def run(self, step: Step) -> list[Result]:
         num_prompt_tokens = sum(len(span.token_ids) - 1 for span in step.spans)
         deadline = time.monotonic() + self._step_seconds * (1 + num_prompt_tokens / _PROMPT_TOKENS_PER_STEP)
+        self._budgets.keep_only(step.draws)
         results = [self._result(span) for span in step.spans]
         time.sleep(max(0.0, deadline - time.monotonic()))
         return results
@@ -62,6 +65,8 @@ class Simulator:
 
     def _pick(self, draw: Draw) -> int:
         """As with a model, the same request gives the same tokens on any path."""
+        if (forced := self._budgets.forced_token(draw)) is not None:
+            return forced
         noise = (draw.sampling.seed, draw.choice) if draw.sampling.temperature else ()
         prompt_end = draw.token_ids[max(0, draw.num_prompt_tokens - 32) : draw.num_prompt_tokens]
         number = hash((*noise, draw.position, *prompt_end))

@@ -73,6 +73,7 @@ class ParallelRunner:
         assert isinstance(own.shared, SharedPools)
         self.kinds, self.num_pages, self.max_model_len = own.kinds, own.num_pages, own.max_model_len
         self.dtype, self.weights, self.vocab_size = own.dtype, own.weights, own.vocab_size
+        self.sampler = own.sampler  # Only rank 0 samples in earnest. The others get `_ANY_DRAW`.
         self._own, self._channels = own, channels
         layout, device = own.store.layout, own.store.pool.device
         mappings = [*own.shared.mappings, *(Mapping.open(channel.receive(), device) for channel in channels)]
