@@ -14,9 +14,8 @@ from baton_deploy.cli.flags import add_flags, read_flags
 from baton_deploy.cli.mistakes import explain_command, explain_flags
 from baton_deploy.cli.settings_file import read_settings_file
 from baton_shared.errors import StartupError
+from baton_shared.log_privacy import OWN_PACKAGES, censor_log_records
 from baton_shared.request_log import TIME_FORMAT
-
-_PACKAGES = ("baton_shared", "baton_router", "baton_worker", "baton_deploy")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,7 +85,8 @@ def _parser() -> _Parser:
 
 def _start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt=TIME_FORMAT)
-    for package in _PACKAGES:
+    censor_log_records()
+    for package in OWN_PACKAGES:
         logging.getLogger(package).setLevel(logging.INFO)
     # Otherwise transformers warns that torch is missing, although a router does not need it.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
