@@ -13,6 +13,8 @@ from baton_shared.messages import Role
 from baton_worker.gpus import is_gpu
 from baton_worker.settings import HOST_CACHE_SHARE, WorkerSettings
 
+_MAX_PART_OF_THE_REST = Fraction(1, 3)
+
 
 def next_worker(plan: FleetPlan, role: Role, live: Mapping[str, WorkerSettings]) -> tuple[str, WorkerSettings]:
     """The name and settings of a new worker. It copies one of the first workers, on the least used device."""
@@ -21,26 +23,31 @@ def next_worker(plan: FleetPlan, role: Role, live: Mapping[str, WorkerSettings])
         return [other for other in live.values() if other.device == worker.device]
 
     def shares_used_with(worker: WorkerSettings) -> Fraction:
-        return sum((Fraction(1, each.device_sharers) for each in (worker, *neighbours(worker))), Fraction())
+        return _shares_of([worker, *neighbours(worker)])
 
     first = list(plan.workers.values())
     original = min(first + [replace(first[0], device=device) for device in plan.spare_devices], key=shares_used_with)
-    if shares_used_with(original) > _max_shares(original):
-        raise StartupError(
-            "There is no memory for another worker: the running ones have divided it between them. To leave room, "
-            f"start the fleet with --device-sharers {len(neighbours(original)) + 1} or more, or with --kv-cache-tokens."
-        )
+    sharers = _sharers_for(original, neighbours(original))
     prefix = str(original.name).rpartition(original.role)[0]
     name = next(name for number in count(1) if (name := f"{prefix}{role}-{number}") not in live)
-    return name, replace(original, role=role, name=name)
+    return name, replace(original, role=role, name=name, device_sharers=sharers)
 
 
-def _max_shares(worker: WorkerSettings) -> float:
-    """The limit on the sum of the memory shares of a device's workers, each of which is 1 / `device_sharers`.
+def _sharers_for(worker: WorkerSettings, neighbours: list[WorkerSettings]) -> int:
+    """The `device_sharers` of a new worker, such that no memory is promised twice."""
+    if worker.simulate or worker.kv_cache_tokens:  # it takes no share
+        return worker.device_sharers
+    if worker.memory_fraction or is_gpu(worker.device):
+        if _shares_of([worker, *neighbours]) > 1:
+            raise StartupError(
+                "There is no memory for another worker: the running ones have divided it between them. To leave room, "
+                f"start the fleet with --device-sharers {len(neighbours) + 1} or more, or with --kv-cache-tokens."
+            )
+        return worker.device_sharers
+    # The default caches of a CPU leave a part of the memory free. New workers take less and less of what remains.
+    shares_left = 1 / Fraction(str(HOST_CACHE_SHARE)) - _shares_of(neighbours)
+    return max(worker.device_sharers, math.ceil(1 / (shares_left * _MAX_PART_OF_THE_REST)))
 
-    It is usually 1. On a CPU the default caches take only a part of the memory, so the sum may be higher.
-    Workers that are simulated or have a fixed cache size take no share, so they have no limit.
-    """
-    if worker.simulate or worker.kv_cache_tokens:
-        return math.inf
-    return 1 if worker.memory_fraction or is_gpu(worker.device) else 1 / HOST_CACHE_SHARE
+
+def _shares_of(workers: list[WorkerSettings]) -> Fraction:
+    return sum((Fraction(1, worker.device_sharers) for worker in workers), Fraction())

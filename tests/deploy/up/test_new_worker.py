@@ -5,7 +5,7 @@ from baton_deploy.up.new_worker import next_worker
 from baton_deploy.up.plan import FleetPlan
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
-from baton_worker.settings import WorkerSettings
+from baton_worker.settings import HOST_CACHE_SHARE, WorkerSettings
 
 
 def plan_of(*devices, prefix="", **settings):
@@ -28,8 +28,8 @@ def test_a_new_worker_is_like_the_first_and_has_the_lowest_free_number():
     plan = plan_of("cpu", "cpu", prefix="generation-a-", dtype="float32", device_sharers=2)
     first, second = plan.workers.values()
     assert next_worker(plan, "generation", {second.name: second}) == (first.name, first)
-    assert after_adding(plan, 2, "context")["generation-a-context-2"] == replace(
-        first, role="context", name="generation-a-context-2"
+    assert after_adding(plan, 1, "context")["generation-a-context-1"] == replace(
+        first, role="context", name="generation-a-context-1"
     )
 
 
@@ -41,11 +41,11 @@ def test_memory_is_never_promised_twice(device, settings):
         after_adding(plan, 2)
 
 
-def test_a_host_takes_more_workers_until_their_default_caches_would_fill_it():
-    plan = plan_of("cpu", "cpu", device_sharers=2)
-    assert len(after_adding(plan, 3)) == 5
-    with pytest.raises(StartupError, match="no memory for another worker"):
-        after_adding(plan, 4)
+def test_a_host_takes_any_number_of_workers_and_their_default_caches_never_overfill_it():
+    workers = after_adding(plan_of("cpu", "cpu", device_sharers=2), 30).values()
+    shares = [HOST_CACHE_SHARE / worker.device_sharers for worker in workers]
+    assert len(shares) == 32 and sum(shares) <= 1
+    assert shares[5] > 0.05
 
 
 @pytest.mark.parametrize("settings", [{"kv_cache_tokens": 4096}, {"simulate": True}])
