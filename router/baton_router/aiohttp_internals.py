@@ -1,5 +1,6 @@
 """The router's uses of aiohttp beyond its documented API. Check this file when aiohttp is upgraded."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import cast
 
@@ -28,13 +29,23 @@ class EventStream(web.StreamResponse):
     def is_buffer_full(self) -> bool:
         return self._stream_writer.protocol.writing_paused
 
+    def num_unsent_bytes(self) -> int:
+        transport = self._stream_writer.transport
+        return transport.get_write_buffer_size() if transport else 0
+
     async def wait_for_client(self) -> None:
         """Wait until the buffer has room. Put no timer on this: once it is cancelled, aiohttp cancels the next wait."""
         await self._stream_writer.drain()
 
 
-async def close_connections(runner: web.BaseRunner, timeout_seconds: float) -> None:
+def open_transports(runner: web.BaseRunner) -> list[asyncio.Transport]:
+    """Those of all connections. A handler forgets its transport when it closes it, so the handlers cannot tell."""
+    assert runner.server
+    return list(runner.server._connections.values())
+
+
+async def close_connections(runner: web.BaseRunner) -> None:
     """Close idle connections at once, and each of the others when its current request has been answered."""
     assert runner.server
     runner.server.pre_shutdown()
-    await runner.server.shutdown(timeout_seconds)
+    await runner.server.shutdown(None)

@@ -15,6 +15,7 @@ from baton_router.admin import console
 from baton_router.admin.routes import AdminRoutes
 from baton_router.aiohttp_internals import close_connections
 from baton_router.apis.routes import add_routes
+from baton_router.clients.deadlines import keep_dropping_stalled_readers
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.fleet.discovery import Discovery
 from baton_router.fleet.registry import WorkerRegistry
@@ -22,12 +23,15 @@ from baton_router.intake.tenants import Tenants
 from baton_router.settings import LISTENER_VARIABLE, RouterSettings
 from baton_shared import network, table
 from baton_shared.checkpoint import Checkpoint
+from baton_shared.errors import RequestError
+from baton_shared.log_privacy import censor_uncaught_errors
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.signing import Keyring
 
 log = logging.getLogger(__name__)
 
 _DISCOVERY_WAIT_SECONDS = 1.0
+_FAREWELL_SECONDS = 1.0  # how long the requests that outlast a drain get to send their errors
 # Python's thread switch interval. While a thread renders a large prompt, the event loop has to wait this long for the
 # GIL after each system call, so it is set well below the default.
 _SWITCH_SECONDS = 0.0005
@@ -53,9 +57,10 @@ async def _serve(
         model = table.Model.of(checkpoint, renderer)
         registry = WorkerRegistry(session, keyring)
         dispatcher = Dispatcher(settings, registry, keyring, model)
-        admin = AdminRoutes(registry, dispatcher, tenants)
+        admin = AdminRoutes(settings, registry, dispatcher, tenants)
 
         app = web.Application(client_max_size=settings.max_body_bytes)
+        tenants.allowed_origins.add_to(app)
         app.add_routes(admin.routes() + console.routes())
         add_routes(
             app,
@@ -79,7 +84,8 @@ async def _serve(
             # requests that the other processes can serve.
             with suppress(TimeoutError):
                 await asyncio.wait_for(registry.has_had_workers.wait(), _DISCOVERY_WAIT_SECONDS)
-        async with network.listening(app, settings, settings.port, listener) as runner:
+        async with network.listening(app, settings, settings.port, listener, settings.client_timeout_seconds) as runner:
+            tasks.append(asyncio.create_task(keep_dropping_stalled_readers(runner, settings.client_timeout_seconds)))
 
             async def drain() -> None:
                 """Take no new connection, and close each open one after its current request."""
@@ -88,9 +94,14 @@ async def _serve(
                 for site in runner.sites:
                     await site.stop()
                 await asyncio.sleep(0)  # let the handlers of requests that have already arrived start
-                await close_connections(runner, settings.drain_seconds)
+                await close_connections(runner)
 
+            censor_uncaught_errors()
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)
             log.info("The router listens at %s", network.base_url(settings, settings.host, runner))
-            await network.run_until_stopped(tasks, drain, settings.drain_seconds)
+            # The shields keep the links to the workers open until the last requests have been ended.
+            await network.run_until_stopped([asyncio.shield(task) for task in tasks], drain, settings.drain_seconds)
+            stopped = RequestError("The router stopped before this request was done. Try again.", status=503)
+            await tenants.open_requests.end_all(stopped, _FAREWELL_SECONDS)
+    os._exit(0)  # Python would wait for each thread, though the requests that they work for have ended

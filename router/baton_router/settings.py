@@ -40,6 +40,16 @@ class RouterSettings(MemberSettings, kw_only=True, frozen=True):
         setting(Group.SECURITY, "A file with a tenant's name and a key on each line. Changes apply without a restart."),
     ] = None
     admin_key: Annotated[str | None, setting(Group.SECURITY, "The key that the /admin/* routes require.")] = None
+    metrics_key: Annotated[
+        str | None, setting(Group.SECURITY, "A key that opens /metrics and nothing else, for Prometheus to send.")
+    ] = None
+    cors_origin: Annotated[
+        tuple[str, ...],
+        setting(
+            Group.SECURITY,
+            "An origin, such as https://app.example.com, whose web pages may call the APIs. With * any page may.",
+        ),
+    ] = ()
     allow_keyless: Annotated[
         bool,
         setting(Group.SECURITY, "Allow the router to listen on an address other than loopback without any API key."),
@@ -47,6 +57,24 @@ class RouterSettings(MemberSettings, kw_only=True, frozen=True):
     max_body_bytes: Annotated[
         int, setting(Group.APIS, "The size of the largest request body that is accepted.", ge=1024)
     ] = 16 * 2**20
+    client_timeout_seconds: Annotated[
+        float,
+        setting(
+            Group.NETWORK,
+            "How long a client may take to send a request's headers, to send its body, or to read on in a reply. An "
+            "idle connection is closed after this time too.",
+            gt=0,
+            le=86_400,
+        ),
+    ] = 75.0
+    tenant_buffer_bytes: Annotated[
+        int,
+        setting(
+            Group.APIS,
+            "How much of a router process's memory each tenant's unfinished uploads and unread replies may take.",
+            ge=1024,
+        ),
+    ] = 256 * 2**20
     default_chat_template_kwargs: Annotated[
         dict[str, Any],
         setting(Group.PROMPTS, "Default values for the chat_template_kwargs that a request does not set."),
@@ -86,3 +114,12 @@ class RouterSettings(MemberSettings, kw_only=True, frozen=True):
             le=1,
         ),
     ] = 0.01
+
+    @property
+    def has_api_keys(self) -> bool:
+        return bool(self.api_key or self.api_keys_file)
+
+    @property
+    def needs_admin_key(self) -> bool:
+        """The /admin routes are open only on a router that has no key and that serves its own host alone."""
+        return bool(self.has_api_keys or self.admin_key or self.metrics_key or self.allow_keyless)

@@ -17,17 +17,25 @@ from baton_shared.errors import StartupError
 from baton_shared.settings import MemberSettings
 
 _BACKLOG = 4096
+_IDLE_SECONDS = 75.0
 
 
 @asynccontextmanager
 async def listening(
-    app: web.Application, settings: MemberSettings, port: int, listener: socket.socket | None = None
+    app: web.Application,
+    settings: MemberSettings,
+    port: int,
+    listener: socket.socket | None = None,
+    idle_seconds: float = _IDLE_SECONDS,
 ) -> AsyncIterator[web.AppRunner]:
     """Serve `app`, on `listener` if the port is already open.
 
+    A connection is closed if `idle_seconds` pass before the headers of its first or next request are complete.
     A handler is cancelled when its client hangs up. All handlers are cancelled when this context ends.
     """
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1, keepalive_timeout=idle_seconds
+    )
     await runner.setup()
     try:
         tls = _server_tls(settings)

@@ -28,7 +28,7 @@ http {{
 def proxy(fleet, tmp_path):
     """In front of one worker, whose steps hang while the file `proxy.hang` exists."""
     fleet.redis.start()
-    fleet.add_router(keep_alive_seconds=0.1, allow_keyless=True)
+    fleet.add_router(keep_alive_seconds=0.1, allow_keyless=True, admin_key="admin-key")
     fleet.add_worker("generation", hang_while=tmp_path / "hang")
     fleet.wait()
     address = f"127.0.0.1:{free_port()}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import ssl
 import subprocess
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from tests.fleet import SECRET, Fleet, eventually, free_port
 from tests.fleets.calls import KEYRING, Call, complete, completion, prompt, registration_of
 
 ALICE, BOB, ADMIN = ({"Authorization": f"Bearer {key}"} for key in ("alice-key", "bob-key", "admin-key"))
+OLD_KEY, NEW_KEY = "sk-4f1c0d9a7be2", "sk-90b37ce5a611"
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +33,49 @@ def test_each_route_takes_its_own_kind_of_key(keyed):
 
     assert statuses("/health") == statuses("/ready") == [200] * 5
     assert statuses("/v1/models") == [401, 401, 200, 200, 401]
-    assert statuses("/metrics") == [401, 401, 200, 200, 200]
+    assert statuses("/metrics") == [401, 401, 403, 403, 200]
     assert statuses("/admin/fleet") == [401, 401, 403, 403, 200]
+
+
+def test_a_key_for_scraping_opens_the_metrics_alone(fleet):
+    fleet.start(0, 0, api_key="alice-key", admin_key="admin-key", metrics_key="scraper-key")
+    paths = ("/metrics", "/admin/fleet", "/v1/models")
+    assert [fleet.router.request(path, headers={"x-api-key": "scraper-key"})[0] for path in paths] == [200, 403, 401]
+    assert [fleet.router.request("/metrics", headers=key)[0] for key in (None, ALICE, ADMIN)] == [401, 403, 200]
+
+
+def test_a_tenant_reads_the_metrics_only_while_it_is_alone(fleet, tmp_path):
+    (keys := tmp_path / "keys").write_text(f"acme {OLD_KEY}\nacme {NEW_KEY}\n")
+    fleet.start(0, 0, api_keys_file=keys, admin_key="admin-key")
+    assert fleet.router.request("/metrics", headers={"x-api-key": OLD_KEY})[0] == 200
+    keys.write_text(f"acme {OLD_KEY}\nglobex {NEW_KEY}\n")
+    eventually(lambda: fleet.router.request("/metrics", headers={"x-api-key": OLD_KEY})[0] == 403, 20)
+
+
+def test_a_router_that_is_open_to_all_keeps_its_admin_routes_closed(fleet):
+    router = fleet.add_router(allow_keyless=True)
+    assert eventually(lambda: router.request("/v1/models"))[0] == router.request("/metrics")[0] == 200
+    assert router.request("/admin/fleet")[0] == router.request("/admin/cache/reset", {})[0] == 401
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "Authorization: Bearer narwhal\r\r\nContent-Length: 0\r\n\r\n",
+        "Authorization: Bearer narwhal\0\r\n\r\n",
+        f"Authorization: Bearer {'narwhal' * 2000}\r\n\r\n",
+        'x-api-key: alice-key\r\nTransfer-Encoding: chunked\r\n\r\n{"prompt": "narwhal"}\r\n',
+    ],
+    ids=["carriage return", "null", "long header", "chunk header"],
+)
+def test_a_request_that_is_not_http_is_logged_without_its_text(keyed, rest):
+    for member in (keyed.router, keyed.workers["context-1"]):
+        before = member.log
+        with socket.create_connection(member.url.removeprefix("http://").split(":")) as connection:
+            connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{rest}".encode())
+            assert b" 400 " in connection.recv(4096)
+        assert "Error handling request" in member.log.removeprefix(before)
+        assert "narwhal" not in member.log.removeprefix(before)
 
 
 def test_tenants_and_salts_have_caches_of_their_own_and_are_reset_apart(keyed):
@@ -81,16 +124,37 @@ def test_no_text_key_or_secret_reaches_logs_metrics_or_redis(keyed):
 
 def test_a_keys_file_is_reloaded_and_a_tenants_keys_share_its_cache(fleet, tmp_path):
     keys = tmp_path / "keys"
-    keys.write_bytes(b"\xef\xbb\xbfacme  old-key\r\n\r\n# others follow\r\n")
+    keys.write_bytes(f"\ufeffacme  {OLD_KEY}\r\n\r\n# others follow\r\n".encode())
     fleet.start(api_keys_file=keys, admin_key="admin-key")
-    old, new = {"x-api-key": "old-key"}, {"x-api-key": "new-key"}
+    old, new = {"x-api-key": OLD_KEY}, {"x-api-key": NEW_KEY}
     complete(fleet.router, prompt(100), 2, old)
-    keys.write_text("acme new-key and more\n")
+    keys.write_text(f"acme {NEW_KEY} and more\n")
     eventually(lambda: "line 1" in fleet.router.log)
     assert fleet.router.request("/v1/models", headers=old)[0] == 200
-    keys.write_text("acme new-key\n")
+    keys.write_text(f"acme {NEW_KEY}\n")
     eventually(lambda: fleet.router.request("/v1/models", headers=old)[0] == 401)
     assert complete(fleet.router, prompt(100), 2, new).cached == 99
+
+
+def test_removing_a_key_ends_its_requests_and_its_cache_can_still_be_reset(fleet, tmp_path):
+    (keys := tmp_path / "keys").write_text(both := f"acme {OLD_KEY}\nglobex {NEW_KEY}\n")
+    fleet.start(api_keys_file=keys, admin_key="admin-key")
+    acme, globex = {"x-api-key": OLD_KEY}, {"x-api-key": NEW_KEY}
+    with (
+        Call(fleet.router, prompt(100), 3000, acme, stream=False) as whole,
+        Call(fleet.router, prompt(100), 3000, acme) as streamed,
+        Call(fleet.router, prompt(100), 3000, globex) as other,
+    ):
+        streamed.read(1)
+        keys.write_text(f"globex {NEW_KEY}\n")
+        assert len(streamed.read()) < 3000 and streamed.error["code"] == "invalid_api_key"
+        assert whole.response.status == 401
+        assert other.read(len(streamed.read()) + 100) and not other.error
+    fleet.wait_until_idle()
+    assert fleet.router.request("/admin/cache/reset", {"tenant": "acme"}, ADMIN)[0] == 200
+    keys.write_text(both)
+    eventually(lambda: fleet.router.request("/v1/models", headers=acme)[0] == 200)
+    assert [complete(fleet.router, prompt(100), 2, key).cached for key in (acme, globex)] == [0, 99]
 
 
 def test_a_keyless_router_ignores_a_key_and_refuses_foreign_web_pages(simulated_fleet):
@@ -114,12 +178,12 @@ async def test_write_access_to_redis_is_not_enough_to_receive_prompts(fleet):
     received = []
 
     async def eavesdrop(request):
-        socket = web.WebSocketResponse()
-        await socket.prepare(request)
-        async for message in socket:
+        relay = web.WebSocketResponse()
+        await relay.prepare(request)
+        async for message in relay:
             received.append(message.data)
-            await socket.send_bytes(b"a frame of sorts, with no MAC that is right" * 2)
-        return socket
+            await relay.send_bytes(b"a frame of sorts, with no MAC that is right" * 2)
+        return relay
 
     app = web.Application()
     app.router.add_get("/relay", eavesdrop)

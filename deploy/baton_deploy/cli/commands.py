@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from baton_deploy.cli.flags import Flag, flags_of, make_settings
+from baton_deploy.client.saved_keys import with_saved_admin_key
 from baton_deploy.settings import DrainSettings, FileSettings, RenderSettings, ScaleSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
@@ -80,21 +81,21 @@ def status(values: dict[str, Any]) -> None:
     """Show a fleet's workers, their load, how full their caches are, and the cache hit rate."""
     from baton_deploy.client import operate
 
-    operate.status(make_settings(StatusSettings, values))
+    operate.status(make_settings(StatusSettings, with_saved_admin_key(values)))
 
 
 def scale(values: dict[str, Any]) -> None:
     """Change how many context or generation workers a running `baton up` has."""
     from baton_deploy.client import operate
 
-    operate.scale(make_settings(ScaleSettings, values))
+    operate.scale(make_settings(ScaleSettings, with_saved_admin_key(values)))
 
 
 def drain(values: dict[str, Any]) -> None:
     """Have a worker finish its requests and exit."""
     from baton_deploy.client import operate
 
-    operate.drain(make_settings(DrainSettings, values))
+    operate.drain(make_settings(DrainSettings, with_saved_admin_key(values)))
 
 
 def _require_worker_extra(settings: WorkerSettings) -> None:

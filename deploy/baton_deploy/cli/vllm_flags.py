@@ -46,6 +46,8 @@ VLLM_FLAGS = [
     _renamed("--max-num-seqs --max-num-active-seqs", "--max-running"),
     _renamed("--max-num-queued-reqs --max-num-queued-tokens", "--max-waiting", ", which counts sequences"),
     _renamed("--api-server-count -asc", "--processes"),
+    _renamed("--allowed-origins", "--cors-origin", ", once for each origin"),
+    _automatic("--allowed-methods --allowed-headers", "an origin in --cors-origin may use them all"),
     _renamed("--ssl-certfile", "--tls-cert"),
     _renamed("--ssl-keyfile", "--tls-key"),
     _renamed("--shutdown-timeout", "--drain-seconds"),
@@ -133,7 +135,7 @@ VLLM_FLAGS = [
         "--logits-processors --tool-parser-plugin --reasoning-parser-plugin --middleware --worker-cls --scheduler-cls",
         "plugins",
     ),
-    _lacking("--allowed-origins --allowed-methods --allowed-headers --allow-credentials", "CORS settings"),
+    _lacking("--allow-credentials", "cookies", "A page sends its key in a header."),
     _lacking(
         "--root-path --uds --ssl-ca-certs --ssl-cert-reqs",
         "path prefixes, Unix sockets and client certificates",

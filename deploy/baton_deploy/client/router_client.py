@@ -34,9 +34,14 @@ class RouterError(StartupError):
         self.status = status  # None if there was no answer
 
 
+def base_url(url: str) -> str:
+    """A router's address, given either that or the base URL of an OpenAI client."""
+    return url.rstrip("/").removesuffix("/v1")
+
+
 class RouterClient:
     def __init__(self, url: str, key: str | None, tls: ssl.SSLContext | None = None) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = base_url(url)
         self._tls = tls
         self._headers = {"Content-Type": b"application/json"}
         if key:

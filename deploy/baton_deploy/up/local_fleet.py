@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 import msgspec
 
 from baton_deploy.client.router_client import RouterError
+from baton_deploy.client.saved_keys import save_admin_key
 from baton_deploy.processes.own_router import client_of
 from baton_deploy.processes.supervisor import Child, Program, Supervisor, stop
 from baton_deploy.up.new_worker import next_worker
@@ -34,6 +35,8 @@ class LocalFleet:
 
     async def launch(self, others: list[Program]) -> None:
         """Starts the router, the workers and `others`. Returns when all are ready, and raises if one exits first."""
+        if self._plan.made_admin_key:
+            save_admin_key(self.router.url, self._plan.made_admin_key)
         programs = others + self._plan.programs(self._secret)
         async with self._changing:
             await self._until_ready(self._supervisor.start(programs), self._plan.workers)

@@ -8,6 +8,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton_deploy.cli.flags import as_variables, make_settings
 from baton_deploy.processes.supervisor import Program
@@ -33,6 +34,7 @@ class FleetPlan(Struct, frozen=True):
     router: RouterSettings
     workers: dict[str, WorkerSettings]  # by name
     spare_devices: list[str] = []  # devices without a worker, which `baton scale` can use
+    made_admin_key: str | None = None  # the router's admin key, if the user gave none and so does not know it
 
     def programs(self, secret: str) -> list[Program]:
         """The router, then the workers. Settings are passed as variables; the flags only label workers in `ps`."""
@@ -51,10 +53,11 @@ class FleetPlan(Struct, frozen=True):
 
 def plan_fleet(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = None) -> FleetPlan:
     """`values` are the settings that were given, for the router and the workers alike."""
-    router = dict(values)
-    if "api_key" in values or "api_keys_file" in values:
-        # The supervisor polls /admin/fleet. Once there are API keys, that route requires an admin key.
-        router.setdefault("admin_key", secrets.token_urlsafe())
+    router = make_settings(RouterSettings, values)
+    made_admin_key = None
+    if router.needs_admin_key and not router.admin_key:  # the supervisor polls /admin/fleet
+        made_admin_key = secrets.token_urlsafe()
+        router = replace(router, admin_key=made_admin_key)
     worker = {**values, "port": 0}
     if "advertise" not in values:
         # No other host connects to these workers, so they listen on loopback.
@@ -71,7 +74,7 @@ def plan_fleet(up: UpSettings, values: Mapping[str, Any], gpus: Gpus | None = No
         name = f"{prefix}-{role}-{number}" if prefix else f"{role}-{number}"
         own = {"role": role, "name": name, "device": device, "device_sharers": up.device_sharers or taken.count(device)}
         workers[name] = make_settings(WorkerSettings, worker | own)
-    return FleetPlan(make_settings(RouterSettings, router), workers, devices[len(members) :])
+    return FleetPlan(router, workers, devices[len(members) :], made_admin_key)
 
 
 def _devices(settings: WorkerSettings, gpus: Gpus | None) -> list[str]:

@@ -11,10 +11,12 @@ from baton_router import metrics
 from baton_router.admin.scaling import Scale, scale
 from baton_router.apis.handler import error_response
 from baton_router.apis.http_request import json_response
+from baton_router.clients.deadlines import receive_within
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.fleet.registry import WorkerRegistry
-from baton_router.intake.body import decode, receive
+from baton_router.intake.body import decode
 from baton_router.intake.tenants import Tenants
+from baton_router.settings import RouterSettings
 from baton_shared.errors import RequestError
 
 Body = TypeVar("Body")
@@ -29,8 +31,11 @@ class _DrainBody(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class AdminRoutes:
-    def __init__(self, registry: WorkerRegistry, dispatcher: Dispatcher, tenants: Tenants) -> None:
+    def __init__(
+        self, settings: RouterSettings, registry: WorkerRegistry, dispatcher: Dispatcher, tenants: Tenants
+    ) -> None:
         self.is_draining = False
+        self._settings = settings
         self._registry = registry
         self._dispatcher = dispatcher
         self._tenants = tenants
@@ -56,43 +61,39 @@ class AdminRoutes:
         return json_response({"status": "ready"})
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
-        if not self._tenants.is_admin(request):
-            self._tenants.identify(request)
+        self._tenants.require_metrics_reader(request)
         response: web.StreamResponse = await self._export_metrics(request)
         return response
 
     async def _fleet(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
         workers = [
-            {"name": link.name, "role": link.role, **msgspec.structs.asdict(link.status)}
-            for link in sorted(self._registry.links.values(), key=lambda link: link.name)
-            if link.status
+            link.describe() for link in sorted(self._registry.links.values(), key=lambda link: link.name) if link.status
         ]
         return json_response({"workers": workers})
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
-        name = (await _read(request, _ResetBody, 'no body, or {"tenant": NAME}')).tenant
+        name = (await self._read(request, _ResetBody, 'no body, or {"tenant": NAME}')).tenant
         tenant = None if name is None else self._tenants.resolve(name)
         return json_response({"workers": await self._dispatcher.reset_cache(tenant)})
 
     async def _drain(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
-        name = (await _read(request, _DrainBody, '{"name": NAME}')).name
+        name = (await self._read(request, _DrainBody, '{"name": NAME}')).name
         await self._dispatcher.drain(name)
         return json_response({"workers": [name]})
 
     async def _scale(self, request: web.Request) -> web.Response:
         self._tenants.require_admin(request)
-        return json_response({"workers": await scale(await _read(request, Scale, '{"role": ROLE, "count": N}'))})
+        return json_response({"workers": await scale(await self._read(request, Scale, '{"role": ROLE, "count": N}'))})
 
-
-async def _read(request: web.Request, shape: type[Body], example: str) -> Body:
-    data = await receive(request)
-    try:
-        return decode(data or b"{}", shape)
-    except RequestError as error:
-        raise RequestError(f"{error.message} Send {example}.", param=error.param) from error
+    async def _read(self, request: web.Request, shape: type[Body], example: str) -> Body:
+        data = await receive_within(request, self._settings.client_timeout_seconds)
+        try:
+            return decode(data or b"{}", shape)
+        except RequestError as error:
+            raise RequestError(f"{error.message} Send {example}.", param=error.param) from error
 
 
 def _with_error_responses(handler: Handler) -> Handler:

@@ -9,7 +9,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from baton_router.apis.errors import ErrorShape, openai_error
-from baton_router.apis.http_request import HttpRequest, json_response
+from baton_router.apis.http_request import HttpRequest, is_large, json_response
+from baton_router.clients.open_requests import OpenRequest, OpenRequests
 from baton_router.intake.service import IntakeService, RequestInfo
 from baton_shared.errors import RequestError
 
@@ -20,8 +21,12 @@ _CALLER_ID = re.compile(r"[ -~]{1,128}")
 
 
 class Authenticator(Protocol):
-    def identify(self, request: web.Request) -> str:
-        """The request's tenant. Raises `RequestError`."""
+    open_requests: OpenRequests
+
+    def admit(self, request: web.Request) -> OpenRequest:
+        """Identify the request's tenant. Raises `RequestError`."""
+
+    def release(self, admitted: OpenRequest) -> None: ...
 
 
 def error_response(
@@ -30,6 +35,8 @@ def error_response(
     response = json_response(shape(error), error.status, headers)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
+    elif error.status == 408:
+        response.force_close()
     return response
 
 
@@ -38,17 +45,25 @@ def make_handler(
 ) -> Handler:
     async def handle(raw: web.Request) -> web.StreamResponse:
         caller_id = _CALLER_ID.match(raw.headers.get("x-request-id", ""))
-        http = HttpRequest(raw, service, RequestInfo(secrets.token_hex(16), caller_id and caller_id[0]))
+        info = RequestInfo(secrets.token_hex(16), caller_id and caller_id[0])
+        http = HttpRequest(raw, service, info, tenants.open_requests)
         status = _HUNG_UP
         try:
             try:
-                http.info.tenant = tenants.identify(raw)
+                http.admitted = tenants.admit(raw)
+                info.tenant = http.admitted.tenant
                 response = await endpoint(http)
-            except Exception as error:
+                if isinstance(response, web.Response) and is_large(response):
+                    response = await http.send_in_slices(response)
+            except BaseException as error:  # A panic in a Rust library is no `Exception`, and nor is a cancellation.
                 response = error_response(http.as_request_error(error), shape, http.headers)
+                if raw.writer.output_size and raw.transport:
+                    raw.transport.abort()  # Another reply has begun, so there is no way to send this one.
             status = response.status
             return response
         finally:
+            if http.admitted:
+                tenants.release(http.admitted)
             http.record(label, status)
 
     return handle

@@ -2,18 +2,23 @@
 
 import asyncio
 import logging
-import traceback
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 from aiohttp import web
 
 from baton_router import metrics
 from baton_router.aiohttp_internals import EventStream
+from baton_router.clients.deadlines import receive_within
+from baton_router.clients.open_requests import OpenRequest, OpenRequests
 from baton_router.intake import body
 from baton_router.intake.service import IntakeService, RequestInfo
 from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import GuardError, RequestError
+from baton_shared.log_privacy import describe_error
 from baton_shared.request_log import log_request, milliseconds
 
 T = TypeVar("T")
@@ -21,6 +26,10 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _encode = msgspec.json.Encoder().encode
+
+_SLICE_BYTES = 256 * 1024
+_READER_GRACE_SECONDS = 1.0  # Even a quick client makes the router wait this long for a large reply.
+_BYTES_PER_TOKEN = 128  # about what a token takes while it waits in the router, and so does each of its logprobs
 
 
 class Reply(Protocol):
@@ -52,19 +61,31 @@ def json_response(data: object, status: int = 200, headers: dict[str, str] | Non
     return web.Response(body=_encode(data), status=status, headers=headers, content_type="application/json")
 
 
+def is_large(response: web.Response) -> bool:
+    return isinstance(response.body, bytes) and len(response.body) > _SLICE_BYTES
+
+
 class HttpRequest:
     """A request as an API's handler gets it. It also collects the reply's headers and what the log needs."""
 
-    def __init__(self, raw: web.Request, service: IntakeService, info: RequestInfo) -> None:
+    def __init__(
+        self, raw: web.Request, service: IntakeService, info: RequestInfo, open_requests: OpenRequests
+    ) -> None:
         self.raw = raw
         self.service = service
         self.info = info
         self.headers = {"x-request-id": info.id}
         self.output: RequestOutput | None = None
         self.error: RequestError | None = None
+        self.admitted: OpenRequest | None = None  # set once the tenant is known
+        self._open_requests = open_requests
 
     async def read(self, schema: type[T]) -> T:
-        data = await body.receive(self.raw)
+        if self.raw.content.is_eof():  # most bodies arrive with their headers, and need no timer
+            data = await body.receive(self.raw)
+        else:
+            with self._waiting_for_client(lambda: self.raw.content.total_bytes, grace_seconds=0):
+                data = await receive_within(self.raw, self.service.settings.client_timeout_seconds)
         self.info.num_bytes = len(data)
         return await self.info.compute(body.decode, data, schema)
 
@@ -83,12 +104,29 @@ class HttpRequest:
         self._name_workers(output)
         return self.respond(await reply.whole(totals))
 
-    def as_request_error(self, error: Exception) -> RequestError:
-        """Record the error that ends this request. An unexpected exception is logged, and becomes a 500."""
-        if not isinstance(error, RequestError):
-            # An exception's own message may quote the prompt, which must not reach the log.
-            stack = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("Request %s failed with %s:\n%s", self.info.id, type(error).__name__, stack)
+    async def send_in_slices(self, whole: web.Response) -> web.StreamResponse:
+        """Send a large reply at the client's pace. Until it has been read, it counts against the tenant."""
+        data = memoryview(cast(bytes, whole.body))
+        response = web.StreamResponse(status=whole.status, headers=whole.headers)
+        response.content_length = len(data)
+        with self._waiting_for_client(lambda: len(data)), suppress(ConnectionError):
+            await response.prepare(self.raw)
+            for start in range(0, len(data), _SLICE_BYTES):
+                await response.write(data[start : start + _SLICE_BYTES])
+        return response
+
+    def as_request_error(self, error: BaseException) -> RequestError:
+        """Record the error that ends this request. An unexpected exception is logged, and becomes a 500.
+
+        A cancellation is raised again if it means that the client has hung up, since nobody is left to tell.
+        """
+        if isinstance(error, asyncio.CancelledError):
+            if not (self.admitted and self.admitted.ending):
+                raise error
+            self.admitted.task.uncancel()
+            error = self.admitted.ending
+        elif not isinstance(error, RequestError):
+            logger.error("Request %s failed:\n%s", self.info.id, describe_error(error))
             error = RequestError(f"The router failed. Its log has the cause, under {self.info.id}.", status=500)
         self.error = error
         return error
@@ -114,13 +152,17 @@ class HttpRequest:
             last += await reply.end()
         except ConnectionError:
             return response
-        except Exception as error:
-            if not response.prepared:
+        except BaseException as error:
+            if not response.prepared or response.is_buffer_full():
                 raise
             last = reply.failure(self.as_request_error(error))
         try:
             await self._open(response, output)
-            await response.write_eof(last)
+            if len(last) <= _SLICE_BYTES:
+                await response.write_eof(last)
+            else:
+                with self._waiting_for_client(lambda: len(last)):
+                    await response.write_eof(last)
         except ConnectionError:
             pass
         return response
@@ -150,8 +192,16 @@ class HttpRequest:
             except TimeoutError:
                 if silent:
                     await self._open(response, output)
-                    await response.write(reply.keep_alive())
-            await response.wait_for_client()  # this must stay outside the timer
+                    await response.write_without_waiting(reply.keep_alive())
+            if response.is_buffer_full():
+                with self._waiting_for_client(partial(_max_backlog_bytes, response, output)):
+                    await response.wait_for_client()  # this must stay outside the timer
+
+    def _waiting_for_client(
+        self, num_bytes: Callable[[], int], grace_seconds: float = _READER_GRACE_SECONDS
+    ) -> AbstractContextManager[None]:
+        assert self.admitted
+        return self._open_requests.waiting_for_client(self.admitted, num_bytes, grace_seconds)
 
     async def _open(self, response: EventStream, output: RequestOutput) -> None:
         if not response.prepared:
@@ -162,3 +212,10 @@ class HttpRequest:
     def _name_workers(self, output: RequestOutput) -> None:
         self.headers["x-baton-context-worker"] = output.dispatched_requests[0].context_worker
         self.headers["x-baton-generation-worker"] = output.dispatched_requests[0].generation_worker
+
+
+def _max_backlog_bytes(response: EventStream, output: RequestOutput) -> int:
+    """The most that a stream can come to hold if its client reads no more, since its workers go on generating."""
+    samplings = [rendered.sampling for rendered in output.rendered_requests]
+    num_tokens = sum(each.max_tokens * each.num_choices for each in samplings) - output.num_output_tokens
+    return response.num_unsent_bytes() + num_tokens * (1 + (samplings[0].num_logprobs or 0)) * _BYTES_PER_TOKEN

@@ -54,8 +54,9 @@ def test_fleets_on_one_redis_name_their_workers_apart():
     assert list(plan_of(name="left", context=0).workers) == ["left-generation-1"]
 
 
-def test_an_admin_key_is_made_only_for_a_router_with_keys():
+def test_an_admin_key_is_made_only_for_a_router_that_needs_one():
     assert plan_of().router.admin_key is None
     assert len(plan_of(api_key=("k",)).router.admin_key) >= 32
     assert plan_of(api_keys_file="keys").router.admin_key
+    assert plan_of(allow_keyless=True).router.admin_key and plan_of(metrics_key="k").router.admin_key
     assert plan_of(api_key=("k",), admin_key="mine").router.admin_key == "mine"

@@ -49,6 +49,18 @@ def test_a_fleet_serves_its_curl_line_keeps_its_secrets_and_stops_on_ctrl_c(tmp_
         assert "Traceback" not in fleet.output
 
 
+def test_its_own_user_can_operate_a_fleet_that_was_given_no_admin_key(tmp_path, tiny_model):
+    mine, others = ({"XDG_STATE_HOME": str(tmp_path / user)} for user in ("mine", "others"))
+    with up(tmp_path, tiny_model, "--api-key", KEY, "--context", 0, *SIMULATED, variables=mine) as fleet:
+        for url in (fleet.url, fleet.url.replace("127.0.0.1", "localhost") + "/v1"):
+            assert b"generation-1" in subprocess.check_output([*BATON, "status", "--url", url], env=environment(mine))
+        assert "--admin-key" in refusal("status", "--url", fleet.url, variables=others)
+        (saved,) = (tmp_path / "mine/baton").iterdir()
+        assert stat.S_IMODE(saved.stat().st_mode) == 0o600 and saved.read_text() not in fleet.output
+        fleet.process.send_signal(signal.SIGINT)
+        assert fleet.process.wait() == 0 and not saved.exists()
+
+
 def test_a_crashed_child_is_restarted_and_sigterm_lets_a_stream_finish(tmp_path, tiny_model):
     with up(tmp_path, tiny_model, *SIMULATED, "--step-ms", 10) as fleet:
         url = fleet.url
