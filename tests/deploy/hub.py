@@ -30,9 +30,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, {}, json.dumps({"id": route["name"], "sha": COMMIT}).encode())
         if route["name"].startswith("gated/") and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
-        if self.command == "GET":
+        if self.command == "GET" and route["file"] in files:
             self.server.downloads.append(route["file"])
+        if route["file"] not in files:
+            return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
         data = files[route["file"]]
+        if self.command == "GET" and route["file"] in self.server.dropped:
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(data)))
+            return self.end_headers()
         return self._reply(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{_oid(data)}"'}, data)
 
     def do_HEAD(self):
@@ -56,9 +62,12 @@ def _oid(data):
 
 @contextlib.contextmanager
 def serving(cache):
-    """Fill in `models`, by name; one named gated/... needs TOKEN. `variables` point a process here."""
+    """Fill in `models`, by name; one named gated/... needs TOKEN. `variables` point a process here.
+
+    The download of a file that is named in `dropped` ends after its headers.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.models, server.downloads = {}, []
+        server.models, server.downloads, server.dropped = {}, [], set()
         server.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(cache),

@@ -1,7 +1,6 @@
 """`baton up`: a Redis, a router and workers on this host, from launch to the last process's exit."""
 
 import asyncio
-import json
 import logging
 import os
 import secrets
@@ -50,11 +49,7 @@ def _download(settings: WorkerSettings) -> Checkpoint:
     """Downloads the model before any child starts, so that it is downloaded once and the user sees the progress."""
     with disable_progress_bars():  # these are only a few small files
         checkpoint = Checkpoint.open(settings.model, settings.revision)
-    if (
-        checkpoint.hub_name
-        and not (settings.simulate or settings.random_weights)
-        and not _has_weights(checkpoint.folder)
-    ):
+    if checkpoint.hub_name and not (settings.simulate or settings.random_weights or checkpoint.has_weights):
         from baton_worker.runner.loading.config import servable_config
 
         servable_config(checkpoint)  # refuses an unsupported model before the long download
@@ -69,12 +64,6 @@ def _gpus(settings: WorkerSettings, checkpoint: Checkpoint) -> Gpus | None:
     from baton_worker.runner.device import survey  # imports torch
 
     return Gpus(survey.gpu_bytes(), survey.weight_bytes(checkpoint, settings.dtype))
-
-
-def _has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-    return all((folder / name).is_file() for name in files)
 
 
 async def _run_fleet(values: dict[str, Any], gpus: Gpus | None, launched: float) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 from array import array
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -15,6 +14,7 @@ from baton_shared.rendering.budget import UNLIMITED, Budget
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.guard import Guard, merge_controls
 from baton_shared.rendering.templates.analysis import literals
+from baton_shared.rendering.templates.files import given_templates, processor_templates
 from baton_shared.rendering.templates.template import Template, parse
 from baton_shared.rendering.tokens.marks import ControlTokens, require_unicode, unmark
 from baton_shared.rendering.tokens.prompt_encoder import PromptEncoder
@@ -54,9 +54,10 @@ class Renderer:
     @classmethod
     def load(cls, checkpoint: Checkpoint, template_file: str | None = None) -> Self:
         """`template_file` replaces all of the model's templates."""
-        source = None if template_file is None else _read_template(template_file)
+        given = None if template_file is None else given_templates(template_file)
         vocabulary = Vocabulary.load(checkpoint.folder)
-        return cls(vocabulary if source is None else msgspec.structs.replace(vocabulary, templates={"default": source}))
+        templates = given or vocabulary.templates or processor_templates(checkpoint.folder)
+        return cls(msgspec.structs.replace(vocabulary, templates=templates))
 
     def template(self, controls: Controls) -> Template:
         """The template that a request with these controls gets."""
@@ -146,17 +147,6 @@ class Renderer:
         controls = msgspec.structs.replace(chat.controls, has_tools=True) if chat.tools else chat.controls
         self.guard(controls)
         return self.template(controls).render(chat, self._guard.token_overrides(controls), budget)
-
-
-def _read_template(path: str) -> str:
-    try:
-        source = Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"--chat-template must name a Jinja file in UTF-8: {error}") from error
-    if not source.strip():
-        raise StartupError(f"--chat-template names an empty file, {path}. Give a Jinja template.")
-    # Blank lines after the last statement come from the editor, and are not meant for the prompt.
-    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 def _clean(source: str) -> str:

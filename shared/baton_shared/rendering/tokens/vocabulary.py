@@ -39,7 +39,8 @@ class Vocabulary(Struct, frozen=True, kw_only=True):
 
         advice = "Name a checkpoint that has a valid tokenizer.json."
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Where mistral-common is installed, transformers would otherwise hand tekken.json to that library.
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
         except Exception as error:  # the tokenizers library raises nothing narrower
             reason = " ".join(str(error).split())
             raise StartupError(f"The tokenizer in {folder} cannot be loaded ({reason}). {advice}") from error

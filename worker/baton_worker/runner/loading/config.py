@@ -1,11 +1,10 @@
 """Decides from a checkpoint's config whether the model can be served, before any weights are downloaded."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from baton_shared.checkpoint import Checkpoint
+from baton_shared.checkpoint import Checkpoint, rope_sets, scaled_positions
 from baton_shared.errors import StartupError
 from baton_worker.runner import transformers_private
 
@@ -72,18 +71,14 @@ def stable_positions(config: PreTrainedConfig) -> int | None:
     LongRoPE changes every position's frequencies once a sequence passes the original length, which would void all its
     cached blocks. Dynamic RoPE does the same, but only past `max_position_embeddings`.
     """
+    rope = getattr(config, "rope_parameters", None)
     limits = [
-        rope["original_max_position_embeddings"]
-        for rope in _rope_parameters(config)
-        if rope.get("rope_type") == "longrope"
+        parameters["original_max_position_embeddings"]
+        for parameters in rope_sets(rope)
+        if parameters.get("rope_type") == "longrope"
     ]
-    return min(filter(None, [*limits, getattr(config, "max_position_embeddings", None)]), default=None)
-
-
-def _rope_parameters(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
-    """The config's rotary parameters. It has either one set, or one set for each layer type."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return (parameters for parameters in (rope, *rope.values()) if isinstance(parameters, dict))
+    stated = getattr(config, "max_position_embeddings", None)
+    return min(filter(None, [*limits, scaled_positions(stated, rope)]), default=None)
 
 
 def _refuse_quantized(checkpoint: Checkpoint) -> None:

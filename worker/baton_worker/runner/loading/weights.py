@@ -5,14 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from baton_shared.checkpoint import Checkpoint
+from baton_shared.checkpoint import Checkpoint, weight_names
 from baton_shared.errors import StartupError
 from baton_worker.kernels.cpu.disk import cached_file
 from baton_worker.runner.loading.config import QuantizedError, describe
@@ -26,27 +25,18 @@ _TEXT_MODEL_KEYS = {
 _QUANTIZED_DTYPES = ("F4", "F6", "F8", "I8")
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers will read, each checked to be whole and unquantized."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if not single.is_file() and not index.is_file():
-        raise StartupError(f"{folder} has no model.safetensors. Pickled weights can run code, so convert them first.")
+    files = [folder / name for name in weight_names(folder)]
+    if len(files) == 1 and not files[0].is_file():
+        raise StartupError(f"{folder} has no {files[0].name}. Pickled weights can run code, so convert them first.")
     try:
-        if single.is_file():
-            files = [single]
-        else:
-            shards = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()
-            files = [folder / name for name in sorted(set(shards))]
         for path in files:
             with safe_open(path, "pt") as tensors:
                 for name in tensors.offset_keys():
                     if (dtype := tensors.get_slice(name).get_dtype()).startswith(_QUANTIZED_DTYPES):
                         raise QuantizedError(dtype)
-    except (OSError, SafetensorError, msgspec.DecodeError) as error:
+    except (OSError, SafetensorError) as error:
         raise StartupError(f"The weights in {folder} are damaged ({describe(error)}). Fetch them again.") from error
     return files
 
