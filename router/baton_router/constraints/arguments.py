@@ -1,217 +1,190 @@
-"""A tool's schema as a grammar, for the families that do not write arguments as a JSON object.
+"""A tool's schema as a grammar of its arguments.
 
-Whatever a family does write in JSON is left to llguidance. This file covers the rest, and refuses a keyword that it
-does not enforce.
+llguidance's own JSON grammars fix the order of an object's keys, so a model that writes one optional argument early
+loses those before it. They serve for scalars, and for the JSON of a strict tool, whose order is promised. The other
+objects and arrays are built here, in JSON or in the family's own syntax.
 """
 
 import json
 import re
 from typing import Any
 
-from baton_router.constraints.lark import (
-    ANY_TEXT,
-    NOTHING,
-    Lark,
-    check,
-    either,
-    json_source,
-    literal,
-    regex,
-    text_without,
-)
-from baton_router.constraints.schemas import TYPES, SchemaError, alternatives, branches, json_type, standalone, types_of
+from baton_router.constraints import unquoted
+from baton_router.constraints.enforceable import enforceable, give_up
+from baton_router.constraints.lark import Lark, check, either, json_source, literal, regex, text_without
+from baton_router.constraints.members import Member, in_any_order, in_order
+from baton_router.constraints.schemas import BOUNDS, TYPES, Schema, SchemaError, standalone
+from baton_router.constraints.unions import Leaf, Unions
 from baton_router.families.syntax import PairSyntax
-
-Schema = dict[str, Any]
 
 # The limit for one tool: each property is a rule that leads to the next, and llguidance follows them by recursion.
 MAX_PROPERTIES = 500
 
-_UNIONS = {"$ref", "anyOf", "oneOf", "allOf"}
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_UNENFORCED = {
-    "object": {"enum", "const", "patternProperties", "minProperties", "maxProperties"},
-    "array": {"enum", "const", "prefixItems", "additionalItems"},
-}
-_CONSTRAINTS = {
-    *(_BOUNDS | _UNENFORCED["object"] | _UNENFORCED["array"]),
-    *("properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
-    *("minLength", "maxLength", "pattern", "format"),
-}
-
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_LABEL = r"[A-Za-z\d]([A-Za-z\d-]{0,61}[A-Za-z\d])?"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_URI_PART = r"([\w.~!$&'()*+,;=:@/?-]|%[\dA-Fa-f]{2})*"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "uuid": r"[\dA-Fa-f]{8}(-[\dA-Fa-f]{4}){3}-[\dA-Fa-f]{12}",
-    "uri": rf"[A-Za-z][A-Za-z\d+.-]*:{_URI_PART}(#{_URI_PART})?",
-}
-_SCALARS = {  # the texts that are read as these types, in a syntax that does not quote strings
-    "null": "null|None",
-    "boolean": "true|false|True|False",
-    "integer": r"-?(0|[1-9]\d*)",
-    "number": r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?",
-}
-_BRACKETS = {"array": r"\[(?s:.*)", "object": r"\{(?s:.*)"}
+_CONTAINERS = {"object", "array"}
+_ONLY_IN_JSON = {"enum", "const", "minProperties", "maxProperties"}  # on a container, only llguidance enforces these
+_JSON_KEY = r'"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"'  # each key has one spelling, so declared ones can be excluded
 
 
-class PairGrammar:
-    """Builds the grammar of one tool's arguments, written as key-value pairs in a family's syntax."""
+class ArgumentGrammar:
+    """Builds the grammar of one tool's arguments. `pairs` is None if they are a JSON object."""
 
-    def __init__(self, lark: Lark, pairs: PairSyntax, parameters: Schema) -> None:
+    def __init__(self, lark: Lark, pairs: PairSyntax | None, parameters: Schema, is_strict: bool) -> None:
         self._lark = lark
         self._pairs = pairs
-        self._root = standalone(parameters, parameters)
-        self._values: dict[str, str] = {}  # rule names by schema, so that a recursive schema ends
+        self._is_strict = is_strict
+        self._root = enforceable(parameters, is_strict)
+        self._unions = Unions(self._root)
+        self._names: dict[tuple[str, PairSyntax | None], str] = {}  # by schema, so that a recursive schema ends
+        self._undefined: list[tuple[str, Any, PairSyntax | None]] = []
         self._num_properties = 0
         # This ensures that the schema is well-formed and that each oneOf is disjoint.
         check(f"start: {json_source(self._root)}")
 
     def arguments(self) -> str:
-        objects = [node for node, types in self._leaves(self._root) if "object" in types]
-        if len(objects) != 1:
+        as_object = {"allOf": [self._root], "type": "object"}
+        if self._pairs is None:
+            arguments = self._value(as_object, None)
+        elif leaves := self._unions.leaves(as_object):
+            arguments = either(self._members(leaf, self._pairs) for leaf in leaves)
+        else:
             raise SchemaError("the parameters are not one object")
-        return self._members(objects[0])
+        while self._undefined:
+            name, schema, pairs = self._undefined.pop()
+            self._lark.define(name, " | ".join(self._options(schema, pairs) if pairs else self._json_options(schema)))
+        return arguments
 
-    def _leaves(self, schema: Any) -> list[tuple[Schema, set[str]]]:
-        """Expand references and unions into plain schemas, each with its types. A value has to fit one of them."""
-        leaves = []
-        for node, types in alternatives(schema, self._root):
-            if not (unions := node.keys() & _UNIONS):
-                leaves.append((node, types))
-            elif len(unions) > 1 or node.keys() & _CONSTRAINTS:
-                raise SchemaError(f"this model's call syntax allows no other constraint beside {min(unions)}")
-            elif "allOf" in node and len(branches(node, self._root)) > 1:
-                raise SchemaError("this model's call syntax allows only one schema in allOf")
-        return leaves
+    def _value(self, schema: Any, pairs: PairSyntax | None) -> str:
+        """The name of the rule for a value in this syntax. `arguments` defines it later."""
+        key = (json.dumps(schema), pairs)
+        if key not in self._names:
+            self._names[key] = self._lark.reserve()
+            self._undefined.append((self._names[key], schema, pairs))
+        return self._names[key]
 
-    def _members(self, schema: Schema) -> str:
-        """The rule for an object's pairs. They come in a fixed order, as they do in llguidance's JSON grammars."""
-        _refuse(schema, _UNENFORCED["object"])
-        required = schema.get("required", [])
-        others = schema.get("additionalProperties", "properties" not in schema)
-        properties = dict(schema.get("properties", {}))
-        properties |= {key: schema.get("additionalProperties", True) for key in required if key not in properties}
-        self._num_properties += len(properties)
-        if self._num_properties > MAX_PROPERTIES:
-            raise SchemaError(f"there are more than {MAX_PROPERTIES} properties")
-
-        # The rules are built from the last pair backwards. `first` matches the remaining pairs when none has been
-        # written yet. `rest` matches them when one has, so it puts a separator before each.
-        lark, separator = self._lark, literal(self._pairs.separator)
-        first = rest = NOTHING
-        if others is not False:
-            declared = "".join(f" & ~{literal(key)}" for key in properties)
-            pair = self._pair(lark.terminal(regex(self._pairs.key_pattern) + declared), others)
-            rest = lark.rule(f"({separator} {pair})*")
-            first = lark.rule(f"({pair} {rest})?")
-        for key in reversed(sorted(properties, key=str.lower) if self._pairs.nested else list(properties)):
-            if properties[key] is False and key not in required:
-                continue
-            if not re.fullmatch(self._pairs.key_pattern, key):
-                raise SchemaError(f"this model's call syntax cannot spell the property {key!r:.100}")
-            pair = self._pair(literal(key), properties[key])
-            first = lark.rule(f"{pair} {rest}" if key in required else f"{pair} {rest} | {first}")
-            rest = lark.rule(f"{separator} {pair} {rest}" if key in required else f"({separator} {pair})? {rest}")
-        return first
-
-    def _pair(self, key: str, schema: Any) -> str:
-        return self._lark.rule(f"{self._lark.syntax(self._pairs.key, KEY=key)} {self._value(schema)}")
-
-    def _value(self, schema: Any) -> str:
-        key = json.dumps(schema)
-        if key not in self._values:
-            self._values[key] = self._lark.reserve()
-            if not (options := self._options(schema)):
-                raise SchemaError(f"no value fits {key:.100}")
-            self._lark.define(self._values[key], self._lark.rule(" | ".join(options)))
-        return self._values[key]
-
-    def _options(self, schema: Any) -> list[str]:
-        """One grammar expression for each way to write a value that fits the schema."""
-        pairs, all_types = self._pairs, types_of(schema, self._root)
-        if pairs.string is None or not (pairs.nested or "string" in all_types):
-            return [self._json(schema, all_types)]
-        before, after = pairs.string.split("VALUE")
-        texts, options = [], []
-        for node, types in self._leaves(schema):
-            if pairs.untyped and types == set(TYPES) and not node.keys() & _CONSTRAINTS:
-                # The schema allows any value, so any text fits.
-                return [self._lark.until(text_without([after.strip()]), after)]
-            if "string" in types:
-                texts.append(_string(node, after.strip(), unlike=all_types if pairs.untyped else set()))
-            if pairs.untyped:
-                # These have to share the string's terminal, or the greedy lexer would never let them end.
-                texts += [_scalar(node, name) for name in _SCALARS if name in types]
-                types = types - _SCALARS.keys()
-            if pairs.nested:
-                options += [self._array(node)] if "array" in types else []
-                options += [f'"{{" {self._members(node)} "}}"'] if "object" in types else []
-                types = types - _BRACKETS.keys()
-            if types := types - {"string"}:
-                options.append(self._json(node, types))
-        if texts:
-            options.append(f"{self._lark.syntax(before)} {self._lark.until(either(texts), after)}")
+    def _json_options(self, schema: Any) -> list[str]:
+        """One grammar expression for each way to write, in JSON, a value that fits the schema."""
+        leaves = self._unions.leaves(schema)
+        keywords = {keyword for leaf in leaves if leaf.types & _CONTAINERS for keyword in leaf.keywords}
+        has_order = keywords & {"properties", "items", "prefixItems"}
+        is_too_wide = any(len(leaf.keys) > MAX_PROPERTIES for leaf in leaves)
+        if self._is_strict or not has_order or is_too_wide or keywords & {"patternProperties", *_ONLY_IN_JSON}:
+            return [self._lark.json(standalone(schema, self._root))]
+        options = []
+        for leaf in leaves:
+            options += self._containers(leaf, None)
+            if types := leaf.types - _CONTAINERS:
+                options.append(self._lark.json(standalone(leaf.as_schema(types), self._root)))
         return options
 
-    def _json(self, schema: Any, types: set[str]) -> str:
-        typed = {"allOf": [schema], "type": [name for name in TYPES if name in types]}
-        return self._lark.syntax(self._pairs.value, VALUE=self._lark.json(standalone(typed, self._root)))
+    def _options(self, schema: Any, pairs: PairSyntax) -> list[str]:
+        """Like `_json_options`, in the family's own syntax."""
+        lark, leaves = self._lark, self._unions.leaves(schema)
+        all_types = {name for leaf in leaves for name in leaf.types}
+        if pairs.string is None or not (pairs.nested or "string" in all_types):
+            return [lark.syntax(pairs.value, VALUE=self._value(schema, None))]
+        before, after = pairs.string.split("VALUE")
+        texts, options, in_json = [], [], []
+        for leaf in leaves:
+            types = leaf.types
+            if pairs.untyped and types == set(TYPES) and not leaf.nodes:
+                # The schema allows any value, so any text fits.
+                return [lark.until(text_without([after.strip()]), after)]
+            if "string" in types:
+                texts.append(unquoted.string(leaf, after.strip(), unlike=all_types if pairs.untyped else set()))
+            if pairs.untyped:
+                if "integer" in types or "number" in types:
+                    self._give_up(leaf.keywords & {*BOUNDS, "multipleOf"})
+                # These have to share the string's terminal, or the greedy lexer would never let them end.
+                texts += [unquoted.scalar(leaf, name) for name in unquoted.SCALARS if name in types]
+                types = types - unquoted.SCALARS.keys()
+            if pairs.nested:
+                options += self._containers(leaf, pairs)
+                types = types - _CONTAINERS
+            if types := types - {"string"}:
+                in_json.append(leaf.as_schema(types))
+        if in_json:
+            options.append(lark.syntax(pairs.value, VALUE=self._value({"anyOf": in_json}, None)))
+        if texts:
+            options.append(f"{lark.syntax(before)} {lark.until(either(texts), after)}")
+        return options
 
-    def _array(self, schema: Schema) -> str:
-        _refuse(schema, _UNENFORCED["array"])
-        if isinstance(items := schema.get("items", True), list):
-            raise SchemaError("this model's call syntax allows only one schema in items")
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
-        if not least and (most == 0 or items is False):
-            return '"[" "]"'
-        item = self._value(items)
-        more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}' if most != 1 else ""
-        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+    def _containers(self, leaf: Leaf, pairs: PairSyntax | None) -> list[str]:
+        gap = self._gap(pairs)
+        options = [f'"{{" {gap} {self._members(leaf, pairs)} {gap} "}}"'] if "object" in leaf.types else []
+        return options + ([f'"[" {gap} {self._items(leaf, pairs)} {gap} "]"'] if "array" in leaf.types else [])
+
+    def _gap(self, pairs: PairSyntax | None) -> str:
+        return "" if pairs else self._lark.json_gap
+
+    def _members(self, leaf: Leaf, pairs: PairSyntax | None) -> str:
+        self._give_up(leaf.keywords & _ONLY_IN_JSON)
+        self._num_properties += len(leaf.keys)
+        if pairs and self._num_properties > MAX_PROPERTIES:
+            raise SchemaError(f"there are more than {MAX_PROPERTIES} properties")
+        members, required = [], set(leaf.required)
+        for key in sorted(leaf.keys, key=str.lower) if pairs and pairs.nested else leaf.keys:
+            if not self._unions.leaves(schema := leaf.member(key)):
+                if key in required:
+                    raise SchemaError(f"no value fits the property {key!r:.100}")
+            elif pairs is None or re.fullmatch(pairs.key_pattern, key):
+                members.append(Member(self._pair(_spelled(key, pairs), schema, pairs), key in required))
+            elif self._is_strict or key in required:
+                raise SchemaError(f"this model's call syntax cannot spell the property {key!r:.100}")
+        separator = literal(pairs.separator) if pairs else f'{self._lark.json_gap} "," {self._lark.json_gap}'
+        order = in_order if self._is_strict else in_any_order
+        return order(self._lark, members, self._other_pairs(leaf, pairs), separator)
+
+    def _other_pairs(self, leaf: Leaf, pairs: PairSyntax | None) -> list[str]:
+        """The rules for the pairs whose keys the schema does not list."""
+        undeclared = regex(pairs.key_pattern if pairs else _JSON_KEY)
+        undeclared += "".join(f" & ~{_spelled(key, pairs)}" for key in leaf.keys)
+        schemas = {}  # by the terminal for their keys
+        if "patternProperties" in leaf.keywords:
+            if leaf.keys or len(leaf.nodes) > 1:
+                self._give_up({"patternProperties"})
+                return [self._pair(self._lark.terminal(undeclared), True, pairs)]
+            patterns = {unquoted.matching(key): value for key, value in leaf.nodes[0]["patternProperties"].items()}
+            schemas = {f"{undeclared} & {keys}": schema for keys, schema in patterns.items()}
+            undeclared += "".join(f" & ~{keys}" for keys in patterns)
+        if pairs is None or "additionalProperties" in leaf.keywords or "properties" not in leaf.keywords:
+            schemas[undeclared] = leaf.member(None)
+        allowed = {keys: schema for keys, schema in schemas.items() if self._unions.leaves(schema)}
+        return [self._pair(self._lark.terminal(keys), schema, pairs) for keys, schema in allowed.items()]
+
+    def _pair(self, key: str, schema: Any, pairs: PairSyntax | None) -> str:
+        gap = self._gap(pairs)
+        head = self._lark.syntax(pairs.key, KEY=key) if pairs else f'{key} {gap} ":" {gap}'
+        return self._lark.rule(f"{head} {self._value(schema, pairs)}")
+
+    def _items(self, leaf: Leaf, pairs: PairSyntax | None) -> str:
+        self._give_up(leaf.keywords & {"enum", "const"})
+        least = int(max(leaf.values("minItems"), default=0))
+        most = min(map(int, leaf.values("maxItems")), default=None)
+        num_positions = max(map(len, leaf.values("prefixItems")), default=0)
+        if num_positions > MAX_PROPERTIES:
+            raise SchemaError(f"there are more than {MAX_PROPERTIES} prefixItems")
+        # The first item and those of `prefixItems` have a rule each. The last of these rules is for all further items.
+        items = []
+        for index in range(max(num_positions, 1) + 1):
+            if index == most or not self._unions.leaves(schema := leaf.item(index)):
+                most = index
+                break
+            comma = f'{self._gap(pairs)} "," {self._gap(pairs)}' if index else ""
+            items.append(f"{comma} {self._value(schema, pairs)}")
+        if most is not None and least > most:
+            raise SchemaError("no array fits minItems")
+        rest = ""
+        if most != len(items):
+            further = items.pop()
+            rest = f"({further}){{{max(least - len(items), 0)},{'' if most is None else most - len(items)}}}"
+        for index, item in reversed(list(enumerate(items))):
+            rest = self._lark.rule(f"({item} {rest}){'' if index < least else '?'}")
+        return rest
+
+    def _give_up(self, keywords: set[str]) -> None:
+        if keywords:
+            give_up(min(keywords), self._is_strict, " here in this model's call syntax")
 
 
-def _refuse(schema: Schema, keywords: set[str]) -> None:
-    if found := schema.keys() & keywords:
-        raise SchemaError(f"this model's call syntax does not allow {min(found)} here")
-
-
-def _listed(schema: Schema, name: str) -> list[list[Any]]:
-    """For each of `enum` and `const` that the schema has, the values of the type `name` that it allows."""
-    lists = [schema["enum"]] if "enum" in schema else []
-    lists += [[schema["const"]]] if "const" in schema else []
-    return [[value for value in values if json_type(value) == name] for values in lists]
-
-
-def _scalar(schema: Schema, name: str) -> str:
-    if name in ("integer", "number"):
-        _refuse(schema, _BOUNDS)
-    listed = [either(literal(json.dumps(value)) for value in values) for values in _listed(schema, name)]
-    return either(listed or [regex(_SCALARS[name])], " & ")
-
-
-def _string(schema: Schema, end: str, unlike: set[str]) -> str:
-    """A terminal's body for a string without escapes, which must not be mistaken for the types in `unlike`."""
-    parts = [text_without([end]), *(either(map(literal, values)) for values in _listed(schema, "string"))]
-    if schema.keys() & {"minLength", "maxLength"}:
-        parts.append(f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/")
-    if (pattern := schema.get("pattern")) is not None:
-        # A JSON schema's pattern may match anywhere in a string, but a terminal has to match all of it. So any text is
-        # allowed on each side that has no anchor. A side that may have one gets none, which can only be stricter.
-        head = "" if re.search(r"(?<!\[)\^|\\A", pattern) else ANY_TEXT
-        tail = "" if re.search(r"\$|\\z", pattern) else ANY_TEXT
-        parts.append(f"({head} {regex(f'(?:{pattern})')} {tail})")
-    if (name := schema.get("format")) is not None:
-        if name not in _FORMATS:
-            raise SchemaError(f"this model's call syntax does not allow the format {name!r:.100}")
-        parts.append(regex(_FORMATS[name]))
-    if lookalikes := [pattern for name, pattern in (_SCALARS | _BRACKETS).items() if name in unlike]:
-        parts.append("~" + regex(rf"\s*({'|'.join(lookalikes)})\s*"))
-    return either(parts, " & ")
+def _spelled(key: str, pairs: PairSyntax | None) -> str:
+    return literal(key if pairs else json.dumps(key, ensure_ascii=False))

@@ -5,13 +5,17 @@ from typing import Any
 
 import msgspec
 
-from baton_router.constraints.arguments import PairGrammar
-from baton_router.constraints.lark import MAX_BYTES, Lark, check, either, literal, regex, text_without
+from baton_router.constraints.arguments import ArgumentGrammar
+from baton_router.constraints.enforceable import enforceable
+from baton_router.constraints.lark import Lark, check, either, literal, regex, text_without
 from baton_router.constraints.requested import Constraints
 from baton_router.constraints.schemas import SchemaError, standalone
+from baton_router.constraints.text import text_answer
 from baton_router.families.known import NAME
 from baton_router.output.parser import ReplyFormat, ReplyStart
 from baton_shared.errors import RequestError
+
+MAX_SCHEMA_BYTES = 2**19
 
 _GAP = regex(r"\n{0,2}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -23,9 +27,25 @@ def reply_grammar(reply_format: ReplyFormat, constraints: Constraints) -> str:
         check(source)
     except (SchemaError, RecursionError) as error:
         reason = error if isinstance(error, SchemaError) else "it is nested too deeply"
-        param = "tools" if constraints.schema is None or constraints.tool_choice == "required" else "response_format"
-        raise RequestError(f"The schema cannot be enforced: {reason}. Simplify it.", param=param) from None
+        subject, param = _at_fault(error, constraints)
+        raise RequestError(f"The {subject} cannot be enforced: {reason}. Simplify it.", param=param) from None
     return source
+
+
+class _ToolError(SchemaError):
+    """A fault in one tool's name or schema."""
+
+
+def _at_fault(error: Exception, constraints: Constraints) -> tuple[str, str]:
+    """What could not be enforced, and the field of the request that holds it."""
+    if not isinstance(error, _ToolError) and constraints.tool_choice != "required":
+        texts = {"regex": constraints.regex, "choice": constraints.choices, "grammar": constraints.grammar}
+        for subject, constraint in texts.items():
+            if constraint is not None:
+                return subject, "structured_outputs"
+        if constraints.schema is not None:
+            return "schema", "response_format"
+    return "schema", "tools"
 
 
 class _ReplyGrammar:
@@ -36,6 +56,7 @@ class _ReplyGrammar:
         self._lark = Lark(reply_format.markers.atomic_ids)
         # Free text must hold no marker, or the parser would find a call that the grammar has not checked.
         self._text = text_without(reply_format.family.markers)
+        self._text_answer = text_answer(self._lark, constraints)
         self._schemas = {
             name: self._enforced_schema(tool)
             for name, tool in reply_format.tools.items()
@@ -43,8 +64,8 @@ class _ReplyGrammar:
         }
 
     def source(self) -> str:
-        if len(msgspec.json.encode([self._constraints.schema, self._schemas])) > MAX_BYTES:
-            raise SchemaError(f"it is larger than {MAX_BYTES // 1024} KiB")
+        if len(msgspec.json.encode([self._constraints.schema, self._schemas])) > MAX_SCHEMA_BYTES:
+            raise SchemaError(f"it is larger than {MAX_SCHEMA_BYTES // 1024} KiB")
         endings = [] if self._constraints.tool_choice == "required" else [self._answer()]
         endings += [self._calls()] if self._schemas else []
         return self._lark.source(f"{self._reasoning()} {either(endings)}")
@@ -59,6 +80,8 @@ class _ReplyGrammar:
         if syntax is None or start is ReplyStart.ANSWER:
             return ""
         rest = self._lark.until(self._text, syntax.close)
+        if self._text_answer and not syntax.answer:
+            rest += f" {_GAP}"  # the parser drops these line breaks, so they are no part of the answer
         if start is ReplyStart.REASONING:
             return rest
         opening = self._lark.syntax(syntax.open) if syntax.answer else self._lark.until(_GAP, syntax.open)
@@ -67,17 +90,19 @@ class _ReplyGrammar:
     def _answer(self) -> str:
         lark, reasoning, schema = self._lark, self._format.family.reasoning, self._constraints.schema
         lead = lark.syntax(reasoning.answer) if reasoning else ""
+        if self._text_answer:
+            return f"{lead} {self._text_answer}"
         if schema is None:
             not_a_call = " & ~" + regex(r"\s*\{(?s:.*)") if self._syntax.bare else ""
             return f"{lead} {lark.terminal(self._text + not_a_call)}"
         gap = _GAP if reasoning and not reasoning.answer else ""
-        return f"{lead} {gap} {lark.json(standalone(schema, schema))}"
+        return f"{lead} {gap} {lark.json(enforceable(schema, self._constraints.is_schema_strict))}"
 
     def _calls(self) -> str:
         lark, syntax, constraints = self._lark, self._syntax, self._constraints
         call = lark.rule(" | ".join(self._call(name, schema) for name, schema in self._schemas.items()))
         more = "" if self._format.one_call else f"({lark.syntax(syntax.between or '')} {call})*"
-        may_speak_first = constraints.tool_choice == "auto" and constraints.schema is None
+        may_speak_first = constraints.tool_choice == "auto" and constraints.schema is None and not self._text_answer
         begin = lark.until(self._text if may_speak_first else _GAP, syntax.begin) if syntax.begin else ""
         return f"{begin} {call} {more} {lark.syntax(syntax.end)}"
 
@@ -88,14 +113,21 @@ class _ReplyGrammar:
                 raise SchemaError("its name has a space, a bracket or a quote")
             if not isinstance(schema, dict):
                 raise SchemaError("the parameters are not an object")
-            if syntax.pairs:
-                arguments = PairGrammar(lark, syntax.pairs, schema).arguments()
+            is_strict = bool(self._format.tools[name].get("strict"))
+            if syntax.bare and self._constraints.tool_choice != "required":
+                arguments = self._call_beside_answer(name, syntax.bare, enforceable(schema, is_strict))
             else:
-                as_object: dict[str, Any] = {"allOf": [schema], "type": "object"}
-                if syntax.bare:  # the whole call is JSON, so that the lexer can tell it from a JSON answer
-                    properties = {"name": {"const": name}, syntax.bare: as_object}
-                    as_object = _NO_ARGUMENTS | {"properties": properties, "required": list(properties)}
-                arguments = lark.json(standalone(as_object, schema))
+                arguments = ArgumentGrammar(lark, syntax.pairs, schema, is_strict).arguments()
+                if syntax.bare:
+                    head = ["{", '"name"', ":", literal(name), ",", literal(syntax.bare), ":"]
+                    arguments = f" {lark.json_gap} ".join([*map(literal, head), arguments, literal("}")])
         except SchemaError as error:
-            raise SchemaError(f"in the tool {name!r:.100}, {error}") from None
+            raise _ToolError(f"in the tool {name!r:.100}, {error}") from None
         return either(lark.syntax(form, NAME=literal(name), ARGUMENTS=arguments) for form in syntax.forms)
+
+    def _call_beside_answer(self, name: str, arguments_key: str, schema: dict[str, Any]) -> str:
+        """A call with no marker as one JSON schema, so that the lexer can tell it from a JSON answer."""
+        properties = {"name": {"const": name}, arguments_key: {"allOf": [schema], "type": "object"}}
+        return self._lark.json(
+            standalone(_NO_ARGUMENTS | {"properties": properties, "required": [*properties]}, schema)
+        )

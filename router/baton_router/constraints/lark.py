@@ -7,6 +7,7 @@ unless that marker is a special token.
 import json
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -14,17 +15,18 @@ from llguidance import LLMatcher, regex_to_lark
 from baton_router.constraints.schemas import SchemaError
 from baton_shared.rendering.tokens.marks import any_of
 
-MAX_BYTES = 2**19
+MAX_GRAMMAR_BYTES = 2**20
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
+WHITESPACE = r" |\n[ \t]{0,40}"  # between JSON tokens; without a bound, a model can write whitespace for ever
 
 _ANY_BYTES = r"~/[^\s\S]/"
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,40}"}  # without a bound, a model can write whitespace for ever
+_JSON_OPTIONS = {"whitespace_pattern": WHITESPACE}
 _PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n {0,9}\d+ \| .*", re.DOTALL)
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def regex(pattern: str) -> str:
@@ -71,6 +73,7 @@ class Lark:
         return f"r{len(self._lines) - 1}"
 
     def define(self, name: str, body: str) -> str:
+        self._count(body)
         self._lines.append(f"{name}: {body}")
         return name
 
@@ -82,6 +85,11 @@ class Lark:
 
     def json(self, schema: dict[str, Any]) -> str:
         return self.rule(json_source(schema))
+
+    @cached_property
+    def json_gap(self) -> str:
+        """The whitespace that may stand between two JSON tokens."""
+        return self.rule(f"{self.terminal(regex(WHITESPACE))}?")
 
     def syntax(self, text: str, **slots: str) -> str:
         """An expression for a piece of a family's syntax.
@@ -104,10 +112,17 @@ class Lark:
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
+    def check_room(self, num_bytes: int) -> None:
+        if self._num_bytes + num_bytes > MAX_GRAMMAR_BYTES:
+            raise SchemaError(f"its grammar is larger than {MAX_GRAMMAR_BYTES // 1024} KiB")
+
+    def _count(self, body: str) -> None:
+        self.check_room(len(body))
+        self._num_bytes += len(body)
+
     def _named(self, prefix: str, body: str) -> str:
-        self._num_bytes += len(body)  # repeats count too, which bounds the work as well as the result
-        if self._num_bytes > MAX_BYTES:
-            raise SchemaError(f"its grammar is larger than {MAX_BYTES // 1024} KiB")
-        if (prefix, body) not in self._names:
+        if (prefix, body) in self._names:
+            self._count(body)  # repeats count too, which bounds the work as well as the result
+        else:
             self._names[prefix, body] = self.define(f"{prefix}{len(self._lines)}", body)
         return self._names[prefix, body]

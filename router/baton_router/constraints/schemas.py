@@ -4,18 +4,23 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+Schema = dict[str, Any]
+
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
+BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}  # with the side that each is on
 
 # These limits are needed because llguidance recurses along references, an object's keys and a pattern, and a stack
 # overflow would kill the process.
 MAX_PARTS = 5000
 MAX_REFERENCE_DEPTH = 400
 MAX_PATTERN_LENGTH = 2000
+MAX_NESTING = 100
 
 _NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "$defs", "definitions", "x-guidance"}
 _ALWAYS_TRUE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]  # llguidance refuses even these
 _HOLD_NAMED_SCHEMAS = {"properties", "patternProperties"}
 _HOLD_SCHEMAS = {"anyOf", "oneOf", "allOf", "items", "prefixItems", "additionalItems", "additionalProperties"}
+_HOLD_SCHEMAS |= {"propertyNames"}
 
 
 class SchemaError(ValueError):
@@ -64,10 +69,11 @@ class _SchemaCopier:
         return {**result, "$defs": definitions} if definitions else dict(result)
 
     def _copy(self, node: Any, number: int, depth: int) -> Any:
-        if isinstance(node, list):
-            return [self._copy(item, number, depth) for item in node]
         self._count(None)
+        if depth > MAX_NESTING:
+            raise SchemaError(f"it is nested more than {MAX_NESTING} deep")
         if not isinstance(node, dict):
+            self._count_members(node)
             return node
         result = {}
         for key, value in node.items():
@@ -77,7 +83,8 @@ class _SchemaCopier:
                 self._reference_depths[number] = max(self._reference_depths[number], depth)
                 value = f"#/$defs/{self._number_of(value)}"
             elif key in _HOLD_SCHEMAS:
-                value = self._copy(value, number, depth + 1)
+                copies = [self._copy(item, number, depth + 1) for item in _as_list(value)]
+                value = copies if isinstance(value, list) else copies[0]
             elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
                 value = {name: self._copy(item, number, depth + 1) for name, item in value.items()}
             else:
@@ -108,8 +115,27 @@ class _SchemaCopier:
 
 def _check_patterns(keyword: str, value: Any) -> None:
     patterns = [value] if keyword == "pattern" else value if keyword == "patternProperties" else []
-    if isinstance(patterns, dict | list) and any(len(str(pattern)) > MAX_PATTERN_LENGTH for pattern in patterns):
+    for pattern in patterns if isinstance(patterns, dict | list) else ():
+        check_pattern(str(pattern))
+
+
+def check_pattern(pattern: str) -> None:
+    if len(pattern) > MAX_PATTERN_LENGTH:
         raise SchemaError(f"a pattern is longer than {MAX_PATTERN_LENGTH} characters")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def subschemas(schema: Any) -> Iterator[Schema]:
+    """Yield each part of a standalone schema before the parts that it holds."""
+    if isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            has_names = key in (*_HOLD_NAMED_SCHEMAS, "$defs") and isinstance(value, dict)
+            for part in value.values() if has_names else _as_list(value) if key in _HOLD_SCHEMAS else ():
+                yield from subschemas(part)
 
 
 def own_types(schema: dict[str, Any]) -> set[str]:

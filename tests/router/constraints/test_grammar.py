@@ -53,6 +53,7 @@ SCHEMAS = {
     "none": object_of(),
 }
 TOOLS = [tool(name, schema, strict=True) for name, schema in SCHEMAS.items()]
+LOOSE_TOOLS = [tool(name, schema) for name, schema in SCHEMAS.items()]
 
 
 def validate(value, schema):
@@ -66,8 +67,8 @@ def walks(subject, plan, count):
         yield reply, *parse(plan, list(reply))
 
 
-def check_required_calls(subject, count):
-    plan = subject.plan(TOOLS, tool_choice="required")
+def check_required_calls(subject, count, tools=TOOLS):
+    plan = subject.plan(tools, tool_choice="required")
     for reply, _, text, calls in walks(subject, plan, count):
         assert calls and not text, reply
         for name, arguments in calls:
@@ -78,6 +79,11 @@ def check_required_calls(subject, count):
 @pytest.mark.parametrize("name", [*FAMILIES, "minicpm5"])
 def test_required_calls_fit_their_schemas(name, tokens):
     check_required_calls(model(name, tokens), 8)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_required_calls_of_tools_that_are_not_strict_fit_their_schemas(name):
+    check_required_calls(model(name), 8, LOOSE_TOOLS)
 
 
 @pytest.mark.slow
@@ -136,6 +142,9 @@ def test_the_grammar_allows_calls_as_the_template_writes_them(name, tokens):
         reply = re.sub(r', "id": "call\d+"', "", reply)  # the API mints ids
         for choice in ("required", "auto"):
             assert subject.accepts(subject.plan(TOOLS, prompt=prompt, tool_choice=choice), reply), reply
+        mixed = [*LOOSE_TOOLS[::2], *TOOLS[1::2]]
+        for tools in (LOOSE_TOOLS, mixed):
+            assert subject.accepts(subject.plan(tools, prompt=prompt, tool_choice="required"), reply), reply
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "smollm2"])
@@ -190,7 +199,6 @@ def test_whitespace_in_json_is_bounded():
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"not": STRING}, "not"),
-        ({"type": "string", "format": "colour"}, "colour"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"type": "string", "pattern": "(?=a)"}, "look"),
         ({"type": "string", "minLength": 2, "maxLength": 1}, "Unsatisfiable"),
@@ -200,9 +208,10 @@ def test_whitespace_in_json_is_bounded():
     ],
 )
 @pytest.mark.parametrize("name", ["qwen3", *NOT_JSON])
-def test_a_schema_that_cannot_be_enforced_in_full_is_refused(name, schema, reason):
-    as_tool = model(name).plan([tool("f", object_of(a=schema))], tool_choice="required")
-    for plan, param in ((model(name).plan(schema=schema), "response_format"), (as_tool, "tools")):
+def test_a_strict_schema_that_cannot_be_enforced_in_full_is_refused(name, schema, reason):
+    as_tool = model(name).plan([tool("f", object_of(a=schema), strict=True)], tool_choice="required")
+    as_answer = model(name).plan(schema=schema, is_schema_strict=True)
+    for plan, param in ((as_answer, "response_format"), (as_tool, "tools")):
         with pytest.raises(RequestError, match=reason) as refusal:
             plan.grammar()
         assert (refusal.value.status, refusal.value.param) == (400, param)
@@ -213,16 +222,14 @@ def test_a_schema_that_cannot_be_enforced_in_full_is_refused(name, schema, reaso
     [
         ("qwen3_coder", {"type": "object", "minProperties": 1}, "minProperties"),
         ("qwen3_coder", object_of(a={"type": ["string", "integer"], "minimum": 1}), "minimum"),
-        ("qwen3_coder", object_of(a={"anyOf": [STRING, NULL], "maxLength": 1}), "beside anyOf"),
-        ("qwen3_coder", object_of(a={"type": "string", "format": "ipv6"}), "ipv6"),
-        ("gemma4_v5", object_of(a={"type": "array", "prefixItems": [STRING]}), "prefixItems"),
+        ("gemma4_v5", object_of(a={"const": [1]}), "const"),
         ("lfm2_2_5_v3", object_of(**{"a b": STRING}), "cannot spell"),
         ("glm5", STRING, "not one object"),
     ],
 )
 def test_what_a_call_syntax_cannot_enforce_is_refused(name, parameters, reason):
     with pytest.raises(RequestError, match=f"in the tool 'f'.*{reason}"):
-        model(name).plan([tool("f", parameters)], tool_choice="required").grammar()
+        model(name).plan([tool("f", parameters, strict=True)], tool_choice="required").grammar()
 
 
 def chain(length):
@@ -327,16 +334,18 @@ def valid_schema(rng, depth):
     return {"type": types, keyword: makers[keyword]()}
 
 
-@pytest.mark.parametrize("name", NOT_JSON)
-def test_calls_fit_random_schemas(name):
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", *NOT_JSON])
+def test_calls_fit_random_schemas(name, strict):
     rng, num_checked = np.random.default_rng(2), 0
     for _ in range(40):
         schema = object_of(a=valid_schema(rng, 2))
-        plan = model(name).plan([tool("f", schema)], prompt="</think>", tool_choice="required", parallel_calls=False)
+        options = {"prompt": "</think>", "tool_choice": "required", "parallel_calls": False}
         try:
-            plan.grammar()
+            model(name).plan([tool("f", schema, strict=True)], **options).grammar()
         except RequestError:
             continue
+        plan = model(name).plan([tool("f", schema, strict=strict)], **options)
         for reply, _, _, calls in walks(model(name), plan, 2):
             assert calls, reply
             validate(calls[0][1], schema)
