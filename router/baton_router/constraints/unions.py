@@ -10,6 +10,7 @@ from baton_router.constraints.schemas import TYPES, Schema, SchemaError, own_typ
 # this many steps for each of its parts, on top of a fixed allowance.
 STEPS_PER_PART = 100
 FREE_STEPS = 2000
+_ENTRIES_PER_STEP = 50
 
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf", "$defs"}
 
@@ -68,12 +69,18 @@ def _all_of(schemas: list[Any]) -> Any:
     return {"allOf": schemas} if len(schemas) > 1 else schemas[0] if schemas else True
 
 
+def _num_steps(schema: Any) -> int:
+    """What it costs to read a schema once: a step, and more if it lists many keywords, values or properties."""
+    values = schema.values() if isinstance(schema, dict) else ()
+    return 1 + sum(len(value) if isinstance(value, dict | list) else 1 for value in values) // _ENTRIES_PER_STEP
+
+
 class Unions:
     """Expands the parts of one standalone schema, within a budget that is proportional to its size."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._steps_left = FREE_STEPS + STEPS_PER_PART * sum(1 for _ in subschemas(root))
+        self._steps_left = FREE_STEPS + STEPS_PER_PART * sum(map(_num_steps, subschemas(root)))
 
     def check_expansion(self) -> None:
         """Raise if the schema is over its budget, before llguidance spends time and memory on the same expansion."""
@@ -86,7 +93,7 @@ class Unions:
         return list(self._expand(schema, Leaf([], set(TYPES)), frozenset()))
 
     def _expand(self, schema: Any, outer: Leaf, references: frozenset[str]) -> Iterator[Leaf]:
-        self._steps_left -= 1 + len(outer.nodes)
+        self._steps_left -= _num_steps(schema) + len(outer.nodes)
         if self._steps_left < 0:
             raise SchemaError("its unions have too many combinations")
         schema = {} if schema is True else schema
