@@ -81,6 +81,8 @@ class Unions:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._steps_left = FREE_STEPS + STEPS_PER_PART * sum(map(_num_steps, subschemas(root)))
+        # Finding a part's types reads all of its enum, so it is done once. Holding the part keeps its id unique.
+        self._types = {id(node): (node, own_types(node)) for node in subschemas(root) if "enum" in node}
 
     def check_expansion(self) -> None:
         """Raise if the schema is over its budget, before llguidance spends time and memory on the same expansion."""
@@ -92,12 +94,15 @@ class Unions:
         """The options of `schema`. It allows no value if there are none."""
         return list(self._expand(schema, Leaf([], set(TYPES)), frozenset()))
 
+    def _own_types(self, schema: Schema) -> set[str]:
+        return self._types[id(schema)][1] if id(schema) in self._types else own_types(schema)
+
     def _expand(self, schema: Any, outer: Leaf, references: frozenset[str]) -> Iterator[Leaf]:
         self._steps_left -= _num_steps(schema) + len(outer.nodes)
         if self._steps_left < 0:
             raise SchemaError("its unions have too many combinations")
         schema = {} if schema is True else schema
-        if not isinstance(schema, dict) or not (types := outer.types & own_types(schema)):
+        if not isinstance(schema, dict) or not (types := outer.types & self._own_types(schema)):
             return
         node = {keyword: value for keyword, value in schema.items() if keyword not in _COMBINING}
         leaves = [Leaf([*outer.nodes, node] if node.keys() - {"type"} else outer.nodes, types)]
