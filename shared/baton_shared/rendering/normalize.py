@@ -3,77 +3,51 @@
 import hashlib
 import json
 from collections.abc import Callable
-from itertools import groupby, takewhile
-from typing import Any, Literal
+from itertools import groupby, pairwise, takewhile
 
 import msgspec
-from msgspec import Struct
 
-from baton_shared.errors import RequestError
 from baton_shared.rendering.templates.dialect import CallStyle, Dialect, Message, as_parts
-
-MAX_MESSAGES = 100_000
+from baton_shared.rendering.tool_rounds import arrange_rounds
+from baton_shared.rendering.turns import Call, Turn, arguments_object, read_turns
 
 _INSTRUCTING = ("system", "developer")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # each is read by some template
+# The text of a turn that a template insists on, where the chat has none.
+_USER_FILLER = "Continue."
+_BLANK = " "
 
 
-class _Part(Struct):
-    type: Literal["text"]
-    text: str
+def normalize(
+    messages: list[Message], dialect: Dialect, mark_reasoning: Callable[[str], str], *, is_prefill: bool = False
+) -> list[Message]:
+    """Return new messages in the template's dialect. `mark_reasoning` is applied to all that the assistant wrote.
 
-
-class _Function(Struct):
-    name: str
-    arguments: Any = None
-
-
-class _Call(Struct):
-    function: _Function
-    id: str | None = None
-
-
-class _Turn(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str | None = None
-
-    @property
-    def texts(self) -> list[str]:
-        return [part.text for part in self.content] if isinstance(self.content, list) else [self.content or ""]
-
-    @property
-    def text(self) -> str:
-        return "\n".join(self.texts)
-
-
-def normalize(messages: list[Message], dialect: Dialect, mark_reasoning: Callable[[str], str]) -> list[Message]:
-    """Return new messages in the template's dialect. `mark_reasoning` is applied to all that the assistant wrote."""
-    if not 1 <= len(messages) <= MAX_MESSAGES:
-        raise RequestError(f"There are {len(messages)} messages. Send from 1 to {MAX_MESSAGES}.", param="messages")
-    try:
-        turns = msgspec.convert(messages, list[_Turn])
-    except msgspec.ValidationError as error:
-        raise RequestError(f"A message is not valid: {str(error)[-300:]}.", param="messages") from None
+    `is_prefill` says that the model will continue the last message.
+    """
+    turns = arrange_rounds(read_turns(messages), dialect)
     turns = _place_instructions(turns, dialect)
+    turns = _add_missing_turns(turns, dialect)
     if dialect.must_alternate:
         turns = _merge_repeats(turns)
+    if dialect.needs_user_last_for_system:
+        turns = _system_into_last_user(turns)
     if dialect.call_style and dialect.call_style.null_content:
         turns = [part for turn in turns for part in _text_then_calls(turn)]
+    if dialect.needs_text:
+        for turn in turns[:-1] if is_prefill else turns:
+            if turn.role in dialect.needs_text and not turn.tool_calls and not any(turn.texts):
+                turn.content = _BLANK
     return [_write(turn, dialect, mark_reasoning) for turn in turns]
 
 
-def _merged(turns: list[_Turn], into: _Turn) -> _Turn:
+def _merged(turns: list[Turn], into: Turn) -> Turn:
     if len(turns) == 1 and turns[0] is into:
         return into
     return msgspec.structs.replace(into, content="\n\n".join(filter(None, (turn.text for turn in turns))))
 
 
-def _place_instructions(turns: list[_Turn], dialect: Dialect) -> list[_Turn]:
+def _place_instructions(turns: list[Turn], dialect: Dialect) -> list[Turn]:
     """Merge, rename or move system and developer messages, so that the template prints all of them."""
     leading = list(takewhile(lambda turn: turn.role in _INSTRUCTING, turns))
     rest = turns[len(leading) :]
@@ -88,14 +62,14 @@ def _place_instructions(turns: list[_Turn], dialect: Dialect) -> list[_Turn]:
     return leading + (rest if dialect.takes_late_system else _fold_instructions(rest))
 
 
-def _fold_instructions(turns: list[_Turn]) -> list[_Turn]:
+def _fold_instructions(turns: list[Turn]) -> list[Turn]:
     """Merge system and developer messages into other turns, for a template that cannot print them where they are.
 
     Each goes into the user or tool turn just before it. Failing that, it goes into the one just after it, or else
     becomes a user turn. A turn that the model has already answered never changes, so the next request's prompt still
     starts with this request's prompt.
     """
-    groups: list[list[_Turn]] = []
+    groups: list[list[Turn]] = []
     host_role = "assistant"  # the role of the last group; "system" while it holds only instructions
     for turn in turns:
         if turn.role in _INSTRUCTING:
@@ -109,38 +83,67 @@ def _fold_instructions(turns: list[_Turn]) -> list[_Turn]:
         else:
             groups.append([turn])
     return [
-        _merged(group, into=next((turn for turn in group if turn.role not in _INSTRUCTING), _Turn("user")))
+        _merged(group, into=next((turn for turn in group if turn.role not in _INSTRUCTING), Turn("user")))
         for group in groups
     ]
 
 
-def _merge_repeats(turns: list[_Turn]) -> list[_Turn]:
+def _add_missing_turns(turns: list[Turn], dialect: Dialect) -> list[Turn]:
+    """Add the turns that a template insists on, and that a compacted or interrupted chat lacks."""
+    start = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTING), len(turns))
+    if dialect.needs_user_first:
+        lacks_user = start == len(turns) or turns[start].role != "user"
+    else:
+        lacks_user = dialect.needs_user and not any(turn.role == "user" for turn in turns)
+    if lacks_user:
+        turns = [*turns[:start], Turn("user", _USER_FILLER), *turns[start:]]
+    if not dialect.needs_answer_to_calls:
+        return turns
+    completed = turns[:1]
+    for previous, turn in pairwise(turns):
+        if turn.role == "user" and (previous.role == "tool" or previous.tool_calls):
+            completed.append(Turn("assistant"))
+        completed.append(turn)
+    return completed
+
+
+def _merge_repeats(turns: list[Turn]) -> list[Turn]:
     """Merge consecutive turns of the same role, for a template that needs the roles to alternate."""
     merged = []
     for role, group in groupby(turns, lambda turn: turn.role):
         repeats = list(group)
-        *earlier, last = repeats
-        only_text = not any(turn.tool_calls or turn.reasoning_content or turn.reasoning for turn in earlier)
-        merged += [_merged(repeats, last)] if role in ("user", "assistant") and only_text else repeats
+        if len(repeats) > 1 and role in ("user", "assistant") and not any(turn.tool_calls for turn in repeats[:-1]):
+            reasoning = "\n\n".join(filter(None, (turn.reasoning for turn in repeats)))
+            repeats = [msgspec.structs.replace(_merged(repeats, repeats[-1]), reasoning=reasoning)]
+        merged += repeats
     return merged
 
 
-def _text_then_calls(turn: _Turn) -> list[_Turn]:
+def _system_into_last_user(turns: list[Turn]) -> list[Turn]:
+    """Keep the system message of a chat that goes on past its last user turn, where the template would print it."""
+    users = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    if turns[0].role != "system" or not users or turns[-1].role == "user":
+        return turns
+    last = users[-1]
+    return [*turns[1:last], _merged([turns[0], turns[last]], turns[last]), *turns[last + 1 :]]
+
+
+def _text_then_calls(turn: Turn) -> list[Turn]:
     """Split a turn that has both text and tool calls, for a template that prints only one of the two."""
     if not (turn.tool_calls and turn.text):
         return [turn]
-    return [msgspec.structs.replace(turn, tool_calls=None), _Turn("assistant", tool_calls=turn.tool_calls)]
+    return [msgspec.structs.replace(turn, tool_calls=None), Turn("assistant", tool_calls=turn.tool_calls)]
 
 
-def _write(turn: _Turn, dialect: Dialect, mark_reasoning: Callable[[str], str]) -> Message:
+def _write(turn: Turn, dialect: Dialect, mark_reasoning: Callable[[str], str]) -> Message:
     message: Message = {"role": turn.role}
     texts = turn.texts
     if turn.name is not None:
         message["name"] = turn.name
     if turn.role == "assistant":
         texts = [mark_reasoning(text) for text in texts]
-        if reasoning := turn.reasoning_content or turn.reasoning:
-            reasoning = mark_reasoning(reasoning)
+        if turn.reasoning:
+            reasoning = mark_reasoning(turn.reasoning)
             if turn.tool_calls and dialect.needs_one_thought:
                 reasoning, texts = "\n\n".join(filter(None, (reasoning, *texts))), [""]
             message.update(dict.fromkeys(_REASONING_FIELDS, reasoning))
@@ -159,30 +162,14 @@ def _write(turn: _Turn, dialect: Dialect, mark_reasoning: Callable[[str], str]) 
     return message
 
 
-def _write_call(call: _Call, style: CallStyle, dialect: Dialect) -> Message:
+def _write_call(call: Call, style: CallStyle, dialect: Dialect) -> Message:
     arguments = call.function.arguments
     if style.arguments == "object":
-        arguments = _as_object(arguments)
+        arguments = arguments_object(arguments)
     elif not isinstance(arguments, str) or not arguments.strip():
-        arguments = json.dumps(_as_object(arguments), ensure_ascii=False)
+        arguments = json.dumps(arguments_object(arguments), ensure_ascii=False)
     identity = {} if call.id is None else {"id": _write_id(call.id, dialect)}
     return identity | {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
-
-
-def _as_object(arguments: Any) -> dict[str, Any]:
-    """A tool call's arguments as an object.
-
-    Models do write malformed calls, and clients send them back. Anything that is not an object is therefore kept, under
-    the key "arguments".
-    """
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments.strip() or "{}")
-        except (msgspec.DecodeError, RecursionError):
-            return {"arguments": arguments}
-    if arguments is None:
-        return {}
-    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 def _write_id(call_id: str, dialect: Dialect) -> str:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from baton_shared.errors import RequestError
 from baton_shared.rendering.chat import Chat, Controls
-from baton_shared.rendering.normalize import MAX_MESSAGES
+from baton_shared.rendering.turns import MAX_MESSAGES
 from tests.templates import real_template, small_renderer
 
 

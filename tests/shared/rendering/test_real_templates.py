@@ -99,7 +99,9 @@ def test_tool_round_equals_transformers_or_is_refused(model):
     as_sent[1]["content"] = None
     as_sent[1]["tool_calls"][0]["function"]["arguments"] = json.dumps(CALL["function"]["arguments"])
     expected = model.theirs(TOOL_ROUND, model.tools)
-    if model.tools:
+    if model.tools and "Porto" not in model.renderer.decode(expected):  # transformers loses the call
+        assert "Porto" in model.renderer.decode(model.ours(as_sent, model.tools))
+    elif model.tools:
         assert model.ours(as_sent, model.tools) == expected
     elif "tool_calls" in model.source and "tool\u2581call" in model.source:  # DeepSeek's, which want JSON strings
         assert '{"zone": "Porto", "age": 3}' in model.renderer.decode(model.ours(as_sent))

@@ -18,7 +18,9 @@ from baton_shared.rendering.normalize import normalize
 from baton_shared.rendering.templates import analysis
 from baton_shared.rendering.templates.dialect import EFFORTS, Message, discover
 from baton_shared.rendering.templates.sandbox import SANDBOX
+from baton_shared.rendering.templates.written_calls import write_calls_as_text
 from baton_shared.rendering.tokens.marks import MARK, ControlTokens, any_of, prefixes, unmark
+from baton_shared.rendering.tool_schemas import fit_tools
 
 log = logging.getLogger(__name__)
 
@@ -74,16 +76,25 @@ class Template:
 
     def render(self, chat: Chat, token_overrides: Mapping[str, str], budget: Budget) -> str:
         """Return the prompt of a guarded chat, with a mark before each control token."""
-        messages = normalize(chat.messages, self.dialect, self._control_tokens.fuse_reasoning_markers)
+        tools = fit_tools(chat.tools, self.dialect.tools) or None
+        variables = self._fit_effort(chat.controls) | self._fused(token_overrides) | {"tools": tools}
+        is_prefill = bool(variables.pop("continue_final_message", False))
+        mark_reasoning = self._control_tokens.fuse_reasoning_markers
+        messages = normalize(chat.messages, self.dialect, mark_reasoning, is_prefill=is_prefill)
         self._refuse_dropped_tool_use(messages)
-        variables = self._fit_effort(chat.controls) | self._fused(token_overrides) | {"tools": chat.tools or None}
-        if variables.pop("continue_final_message", False):
+        if self.dialect.call_style is None:
+            for message in messages[:-1] if is_prefill else messages:
+                if "tool_calls" in message:
+                    write_calls_as_text(message, self.source, self._as_control_token)
+        if is_prefill:
             return self._run_prefill(messages, chat.now, variables, budget)
         return self._run(messages, chat.now, variables, budget)
 
     def _fused(self, named_tokens: Mapping[str, str]) -> dict[str, str]:
-        tokens = self._control_tokens
-        return {name: tokens.fuse(tokens.mark(token)) for name, token in named_tokens.items()}
+        return {name: self._as_control_token(token) for name, token in named_tokens.items()}
+
+    def _as_control_token(self, token: str) -> str:
+        return self._control_tokens.fuse(self._control_tokens.mark(token))
 
     def _compile(self, assembled: Collection[str]) -> jinja2.Template:
         """Compile the template with a mark before each control token in its strings.
