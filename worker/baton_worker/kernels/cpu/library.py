@@ -9,15 +9,15 @@ import logging
 import os
 import subprocess
 import sys
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from llvmlite import binding as llvm
 
 from baton_shared.errors import StartupError
-from baton_worker.kernels.cpu.disk import cached_file
+from baton_worker.kernels.cpu.disk import cached_bytes
 from baton_worker.kernels.cpu.target import Bundle
 
 log = logging.getLogger(__name__)
@@ -29,16 +29,16 @@ def entry_point(bundle: Bundle) -> int:
     return address
 
 
-def compile_bundle(bundle: Bundle, path: Path) -> None:
-    """Write an object file, or assembly if the name ends in `.s`."""
+def compile_bundle(bundle: Bundle, form: Literal["object", "assembly"] = "object") -> bytes:
     log.info("Compiling the %s kernels for this processor. Later starts reuse them.", bundle.kernels)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-P", "-m", f"{__package__}.source", msgspec.json.encode(bundle).decode(), str(path)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-P", "-m", f"{__package__}.source", msgspec.json.encode(bundle).decode(), form]
+    result = subprocess.run(command, env=environment, capture_output=True)
     if result.returncode:
-        log.error("%s", result.stderr)
+        log.error("%s", result.stderr.decode(errors="replace"))
         raise StartupError(f"The CPU kernels did not compile for {bundle.target.cpu}; the compiler's output is above.")
+    return result.stdout
 
 
 @functools.cache
@@ -48,14 +48,8 @@ def _engine(bundle: Bundle) -> llvm.ExecutionEngine:
     digest = hashlib.sha256(msgspec.json.encode([bundle, version("numba"), version("llvmlite")]))
     for source in [folder / "ops.py", folder / "target.py", *sorted(folder.glob("source/*.py"))]:
         digest.update(source.read_bytes())
-    name = f"kernels/{digest.hexdigest()[:32]}.o"
-    try:
-        code = cached_file(name, functools.partial(compile_bundle, bundle)).read_bytes()
-    except OSError as error:
-        log.warning("Nothing can be cached (%s). Set XDG_CACHE_HOME to start sooner and to share weights.", error)
-        with tempfile.NamedTemporaryFile() as file:
-            compile_bundle(bundle, Path(file.name))
-            code = file.read()
+    name = f"kernels/{digest.hexdigest()[:32]}"
+    code = bytes(cached_bytes(name, functools.partial(compile_bundle, bundle)))
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

@@ -1,6 +1,5 @@
 """A linear layer's weight, laid out for the kernels."""
 
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -13,11 +12,11 @@ from torch.nn.functional import pad
 
 from baton_shared.arithmetic import ceil_div
 from baton_worker.kernels.cpu import ops, target
-from baton_worker.kernels.cpu.disk import cached_file
+from baton_worker.kernels.cpu.disk import cached_bytes
 from baton_worker.kernels.cpu.ops import LANES
 from baton_worker.kernels.cpu.program import Cell
 
-_FORMAT = 1
+_FORMAT = 2
 _MIN_SHARED_BYTES = 1 << 18
 
 
@@ -90,14 +89,8 @@ def _to_strips(weight: Tensor, chunk: int) -> Tensor:
 
 def _to_shared_strips(weight: Tensor, chunk: int) -> Tensor:
     """Like `_to_strips`, but mapped from a file that is named by its content, so a host's workers share one copy."""
-
-    def write(path: Path) -> None:
-        path.write_bytes(_to_strips(weight, chunk).view(torch.uint8).numpy().data)
-
     digest = xxhash.xxh3_128(f"{_FORMAT} {weight.dtype} {weight.shape} {chunk}".encode())
     digest.update(weight.view(torch.uint8).numpy().data)
-    try:
-        path = cached_file(f"matrices/{digest.hexdigest()}", write)
-    except OSError:
-        return _to_strips(weight, chunk)
-    return torch.from_file(str(path), shared=False, size=weight.numel(), dtype=weight.dtype)
+    name = f"matrices/{digest.hexdigest()}"
+    content = cached_bytes(name, lambda: _to_strips(weight, chunk).view(torch.uint8).numpy().data)
+    return torch.frombuffer(content, dtype=weight.dtype)

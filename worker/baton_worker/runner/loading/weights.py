@@ -1,7 +1,6 @@
 """Loads a checkpoint's safetensors into transformers' own model, and fingerprints them."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from baton_shared.checkpoint import Checkpoint, weight_names
 from baton_shared.errors import StartupError
-from baton_worker.kernels.cpu.disk import cached_file
+from baton_worker.kernels.cpu.disk import cached_bytes
 from baton_worker.runner.loading.config import QuantizedError, describe
 
 # The prefixes under which multimodal checkpoints keep their text model. Vision and audio weights are never read.
@@ -91,14 +90,7 @@ def _file_hash(path: Path) -> str:
     stat = path.stat()
     version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     name = xxhash.xxh3_128_hexdigest(os.fsencode(version))
-    try:
-        return cached_file(f"weights/{name}", partial(_write_hash, path)).read_text()
-    except OSError:  # the cache cannot be written
-        return _hash(path)
-
-
-def _write_hash(path: Path, memo: Path) -> None:
-    memo.write_text(_hash(path))
+    return str(cached_bytes(f"weight-hashes/{name}", lambda: _hash(path).encode()), "ascii")
 
 
 def _hash(path: Path) -> str:

@@ -1,7 +1,6 @@
-"""Compile a bundle into a file that needs nothing but the C library."""
+"""Compile a bundle into code that needs nothing but the C library, and write that to standard output."""
 
 import sys
-from pathlib import Path
 
 from llvmlite import binding as llvm
 
@@ -9,7 +8,7 @@ from baton_worker.kernels.cpu.source import numba_private, schedule
 from baton_worker.kernels.cpu.source.language import BUNDLE, INLINED
 
 
-def main(path: Path) -> None:
+def main(form: str) -> None:
     kernels, entry_point = numba_private.translate(schedule.run)
     module = llvm.parse_assembly(kernels)
     module.link_in(llvm.parse_assembly(entry_point))
@@ -30,7 +29,9 @@ def main(path: Path) -> None:
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
-    path.write_bytes(machine.emit_assembly(module).encode() if path.suffix == ".s" else machine.emit_object(module))
+    sys.stdout.buffer.write(
+        machine.emit_assembly(module).encode() if form == "assembly" else machine.emit_object(module)
+    )
 
 
-main(Path(sys.argv[2]))
+main(sys.argv[2])
