@@ -37,6 +37,7 @@ def add_routes(
         ("POST", "/v1/chat/completions", chat.create, openai_error),
         ("POST", "/v1/completions", completions.create, openai_error),
         ("POST", "/v1/responses", partial(responses.create, store), responses_error),
+        ("POST", "/v1/responses/input_tokens", partial(responses.count_tokens, store), responses_error),
         ("GET", "/v1/responses/{id}", partial(responses.retrieve, store), responses_error),
         ("DELETE", "/v1/responses/{id}", partial(responses.delete, store), responses_error),
         ("POST", "/v1/messages", messages.create, anthropic_error),

@@ -8,14 +8,19 @@ from typing import Any, ClassVar, TypeVar, cast
 import msgspec
 from aiohttp import web
 
+from baton_router.intake.spelling import check_spelling
 from baton_shared.errors import RequestError
 
 T = TypeVar("T")
 
 MAX_NESTING = 64
 
+# Decoding makes a Python object for each value, and holds the GIL until it is done. So the size in bytes is not enough
+# of a limit. Each row has the characters that stand for one such thing, the most that there may be, and their name.
+MAX_COUNTS = ((b"[{", 250_000, "arrays and objects"), (b":", 500_000, "keys"), (b",", 2_000_000, "values"))
+
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_SLICE_BYTES = 2**18  # a large body is scanned in slices, so that other threads get the GIL in between
 _FAULT = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -44,8 +49,10 @@ async def receive(http: web.Request) -> bytes:
 
 def decode(data: bytes, schema: type[T]) -> T:
     data = data.removeprefix(codecs.BOM_UTF8)
+    _check_counts(data)
     try:
         body = _decoder(cast(type, schema)).decode(data)
+        check_spelling(data, cast(type, schema))
     except msgspec.ValidationError as error:
         raise _invalid(error) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -84,22 +91,50 @@ def _invalid(error: msgspec.ValidationError, within: str = "") -> RequestError:
     return RequestError(f"{param or 'The request body'}: {what[:200]}.", param=param or None)
 
 
+def _check_counts(data: bytes) -> None:
+    for marks, limit, what in MAX_COUNTS:
+        if len(data) > limit and _count(data, marks) > limit and len(_outside_strings(data, marks)) > limit:
+            raise RequestError(f"The request body has more than {limit} {what}. Send less.", status=413)
+
+
 def _nests_too_deep(data: bytes) -> bool:
     """Whether `data`, which must be valid JSON, nests more than `MAX_NESTING` levels deep.
 
     This works on the bytes, which is many times faster than walking the decoded objects.
     """
-    structure = data.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
-    if structure.count(b"[") <= MAX_NESTING:
+    if _count(data, b"[{") <= MAX_NESTING:
         return False
-    if b'\\"' in data:
-        structure = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
-    # Keep only the brackets outside strings. Pairs of adjacent quotes can be dropped first: they enclose no bracket,
-    # and dropping both leaves every other bracket inside or outside a string as before.
-    brackets = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    brackets = _outside_strings(data, b"[]{}").translate(_ONE_KIND_OF_BRACKET)
     for _ in range(MAX_NESTING):
         brackets = brackets.replace(b"[]", b"")  # removes the innermost level
     return bool(brackets)
+
+
+def _count(data: bytes, marks: bytes) -> int:
+    """How many of the characters in `data` are among `marks`, inside strings or not."""
+    others = _all_but(marks)
+    return sum(len(data[at : at + _SLICE_BYTES].translate(None, others)) for at in range(0, len(data), _SLICE_BYTES))
+
+
+def _outside_strings(data: bytes, marks: bytes) -> bytes:
+    """The characters of the JSON text `data` that are among `marks` and are not inside a string."""
+    found, is_inside, escape = [], False, b""
+    for at in range(0, len(data), _SLICE_BYTES):
+        text = escape + data[at : at + _SLICE_BYTES]
+        if b'\\"' in text or text.endswith(b"\\"):
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if text.endswith(b"\\") else b""  # it escapes the next slice's first character
+        # Pairs of adjacent quotes can be dropped first: they enclose no mark, and dropping both leaves every other mark
+        # inside or outside a string as before.
+        pieces = text.translate(None, _all_but(marks + b'"')).replace(b'""', b"").split(b'"')
+        found.append(b"".join(pieces[is_inside::2]))
+        is_inside ^= len(pieces) % 2 == 0
+    return b"".join(found)
+
+
+@functools.cache
+def _all_but(characters: bytes) -> bytes:
+    return bytes(set(range(256)) - set(characters))
 
 
 def _too_large(limit: int) -> RequestError:

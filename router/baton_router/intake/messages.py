@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from baton_shared.errors import RequestError
@@ -13,9 +14,9 @@ Content = str | list[dict[str, str]]
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text"})
 _MEDIA = {
     **dict.fromkeys(("image", "image_url", "input_image"), "an image"),
-    **dict.fromkeys(("file", "input_file", "document"), "a file"),
+    **dict.fromkeys(("file", "input_file", "document", "container_upload"), "a file"),
     **dict.fromkeys(("input_audio", "audio_url"), "a recording"),
-    "video_url": "a video",
+    **dict.fromkeys(("video_url", "input_video_reference"), "a video"),
 }
 
 
@@ -69,6 +70,29 @@ def as_content(texts: Sequence[str]) -> Content:
     return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
 
 
+def as_json(value: object) -> str:
+    """The text that the model sees of a value that an API sends as JSON and a chat template has no place for."""
+    return msgspec.json.encode(value).decode()
+
+
+def with_notes(description: str | None, *notes: str | None) -> str | None:
+    """A tool's description, followed by what else the model should know of the tool."""
+    return "\n\n".join(filter(None, (description, *notes))) or description
+
+
+def custom_arguments(text: str) -> dict[str, str]:
+    """OpenAI's custom tools take free text. To the model, such a tool is a function of one string."""
+    return {"input": text}
+
+
+def check_callable(allowed_callers: list[str] | None, param: str) -> None:
+    if allowed_callers is not None and "direct" not in allowed_callers:
+        raise RequestError(
+            f'{param} may be called only from code, and Baton runs none. Add "direct" to allowed_callers.',
+            param=f"{param}.allowed_callers",
+        )
+
+
 def function_tool(name: str, description: str | None, parameters: object, strict: bool | None) -> dict[str, Any]:
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
@@ -107,6 +131,11 @@ class MessageBuilder:
 
     def add_tool_call(self, call_id: str, name: str, arguments: object) -> None:
         self._calls.append(tool_call(call_id, name, arguments))
+
+    def clear(self) -> None:
+        """Drop everything so far, because a summary replaces it."""
+        self.end_turn()
+        self._messages.clear()
 
     def end_turn(self) -> None:
         if not (self._reasoning or self._texts or self._calls):

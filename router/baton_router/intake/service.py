@@ -1,15 +1,16 @@
 """Renders a parsed request, has it dispatched to workers, and sets up the reading of its output."""
 
-import asyncio
+import threading
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import ParamSpec, Protocol, TypeVar
 
 from msgspec import Struct
 
 from baton_router.dispatch.interface import DispatchedRequest, RenderedRequest
+from baton_router.intake import limits
 from baton_router.intake.request import (
     Conversation,
     ParsedRequest,
@@ -17,10 +18,10 @@ from baton_router.intake.request import (
     check_token_ids,
 )
 from baton_router.intake.sampling import ModelDefaults, resolve_sampling
-from baton_router.output.detokenizer import Detokenizer, TokenTexts
+from baton_router.intake.threads import run_in_thread
+from baton_router.output.detokenizer import TokenTexts
 from baton_router.output.plan import ReplyPlan
 from baton_router.output.request_output import ChoiceReader, RequestOutput
-from baton_router.output.stops import StopStrings
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import PromptTooLongError, RequestError
@@ -30,6 +31,7 @@ from baton_shared.rendering.renderer import Renderer
 
 P = ParamSpec("P")
 T = TypeVar("T")
+OutputType = Callable[[Sequence[RenderedRequest], Sequence[DispatchedRequest], Sequence[ChoiceReader]], RequestOutput]
 _Rendered = tuple[Chat | None, list["array[int]"]]
 
 # Up to this size, rendering delays other streams by a few milliseconds at most, and a thread would only add cost.
@@ -62,7 +64,7 @@ class RequestInfo(Struct):
     async def compute(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `work`, whose cost grows with the input. For a large input it runs in a thread, off the event loop."""
         if self.num_bytes > _MAX_INLINE_BYTES:
-            return await asyncio.to_thread(work, *args, **kwargs)
+            return await run_in_thread(self.tenant, work, *args, **kwargs)
         return work(*args, **kwargs)
 
 
@@ -110,34 +112,53 @@ class IntakeService:
             code="model_not_found",
         )
 
-    async def render(self, source: Conversation | RawPrompts, info: RequestInfo, cache_salt: str | None) -> _Rendered:
-        """Return the chat, if there is one, and each prompt's token ids. The routes that count tokens use this too."""
-        max_bytes = _MAX_INLINE_BYTES if self.renderer.has_fast_tokenizer else _MAX_INLINE_BYTES_IF_SLOW
-        num_messages = len(source.messages) if isinstance(source, Conversation) else 0
-        if info.num_bytes > max_bytes or num_messages > _MAX_INLINE_MESSAGES:
-            return await asyncio.to_thread(self._render, source, info.tenant, cache_salt)
-        return self._render(source, info.tenant, cache_salt)
+    @property
+    def max_counted_tokens(self) -> int:
+        """The limit of the routes that only count or convert tokens. Clients count prompts that do not fit, too."""
+        return max(limits.MAX_COUNTED_TOKENS, self.max_model_len)
 
-    async def start(self, request: ParsedRequest, info: RequestInfo) -> RequestOutput:
+    async def tokenize(
+        self, source: Conversation | RawPrompts, info: RequestInfo, cache_salt: str | None
+    ) -> "array[int]":
+        """The token ids of one prompt, for the routes that count tokens."""
+        try:
+            _, (token_ids,) = await self._render(source, info, cache_salt, self.max_counted_tokens)
+        except PromptTooLongError as error:
+            message = f"The input has more than {self.max_counted_tokens} tokens. Count it in parts."
+            raise RequestError(message, param=error.param, code=error.code) from error
+        return token_ids
+
+    def text_of(self, token_ids: list[int]) -> str:
+        """Decode token ids, special tokens included. Unlike `decode`, `decode_batch` releases the GIL."""
+        return str(self.renderer.tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
+
+    async def start(
+        self, request: ParsedRequest, info: RequestInfo, output_type: OutputType = RequestOutput
+    ) -> RequestOutput:
         """Render and dispatch a request, and return once workers have admitted all of its prompts.
 
         Everything that can make the request invalid is checked before any prompt is dispatched.
         """
         options = request.options
-        check_token_ids(options.logit_bias, self.renderer.vocab_size, "logit_bias")
+        num_prompts = len(request.source.prompts) if isinstance(request.source, RawPrompts) else 1
+        if options.logit_bias:
+            limits.check_biases(request, num_prompts)
+            await info.compute(check_token_ids, options.logit_bias, self.renderer.vocab_size, "logit_bias")
         check_token_ids(options.stop_token_ids, self.renderer.vocab_size, "stop_token_ids")
         began = time.perf_counter()
-        chat, prompts = await self.render(request.source, info, options.cache_salt)
+        chat, prompts = await self._render(request.source, info, options.cache_salt, self.max_model_len)
         info.render_seconds = time.perf_counter() - began
-        rooms = [self._room_after(prompt) for prompt in prompts]
+        rooms = [limits.room_for_logprobs(request, num_prompts, self._room_after(prompt)) for prompt in prompts]
+        limits.check_prompt_logprobs(request, prompts)
         template = self.renderer.template_source(chat.controls) if chat else ""
         plan = ReplyPlan(request.constraints, self.renderer.tokenizer, template, chat, prompts[0])
-        grammar = await asyncio.to_thread(plan.grammar) if plan.constrained else None
+        grammar = await run_in_thread(info.tenant, plan.grammar) if plan.constrained else None
+        budget = plan.reasoning_budget()
         rendered_requests = [
             RenderedRequest(
                 id=f"{info.id}-{index}" if index else info.id,
                 prompt=prompt,
-                sampling=resolve_sampling(request, self._defaults, rooms[index], grammar, None),
+                sampling=resolve_sampling(request, self._defaults, rooms[index], grammar, budget),
                 chat=chat,
                 caller_id=info.caller_id,
                 tenant=info.tenant,
@@ -147,7 +168,9 @@ class IntakeService:
             for index, prompt in enumerate(prompts)
         ]
         choices = [
-            self._choice(request, rendered, plan) for rendered in rendered_requests for _ in range(request.num_choices)
+            plan.reader(request, rendered, self.vocabulary, self.renderer.special_ids)
+            for rendered in rendered_requests
+            for _ in range(request.num_choices)
         ]
         with ExitStack() as undo:
             dispatched_requests = []
@@ -155,17 +178,46 @@ class IntakeService:
                 dispatched_requests.append(await self._dispatcher.start(rendered))
                 undo.callback(dispatched_requests[-1].close)
             undo.pop_all()
-        return RequestOutput(rendered_requests, dispatched_requests, choices)
+        return output_type(rendered_requests, dispatched_requests, choices)
 
-    def _render(self, source: Conversation | RawPrompts, tenant: str, cache_salt: str | None) -> _Rendered:
-        if isinstance(source, RawPrompts):
-            return None, [self._encode(prompt, source.add_special_tokens) for prompt in source.prompts]
-        chat = chat_of(source, self.settings)
-        return chat, [self.renderer.render(chat, f"{tenant}\0{cache_salt or ''}")]
+    async def _render(
+        self, source: Conversation | RawPrompts, info: RequestInfo, cache_salt: str | None, max_tokens: int
+    ) -> _Rendered:
+        """Return the chat, if there is one, and each prompt's token ids.
 
-    def _encode(self, prompt: str | list[int], add_special_tokens: bool) -> "array[int]":
-        if isinstance(prompt, str):
-            return self.renderer.encode(prompt, add_special_tokens)
+        The work stops as soon as a prompt is known to have more than `max_tokens`, or the client hangs up.
+        """
+        max_bytes = _MAX_INLINE_BYTES if self.renderer.has_fast_tokenizer else _MAX_INLINE_BYTES_IF_SLOW
+        num_messages = len(source.messages) if isinstance(source, Conversation) else 0
+        cache_key = f"{info.tenant}\0{cache_salt or ''}"
+        if info.num_bytes <= max_bytes and num_messages <= _MAX_INLINE_MESSAGES:
+            return self._render_now(source, cache_key, max_tokens, None)
+        abandoned = threading.Event()
+        try:
+            return await run_in_thread(info.tenant, self._render_now, source, cache_key, max_tokens, abandoned.is_set)
+        finally:
+            abandoned.set()
+
+    def _render_now(
+        self,
+        source: Conversation | RawPrompts,
+        cache_key: str,
+        max_tokens: int,
+        is_cancelled: Callable[[], bool] | None,
+    ) -> _Rendered:
+        if isinstance(source, Conversation):
+            chat = chat_of(source, self.settings)
+            return chat, [self.renderer.render(chat, cache_key, max_tokens=max_tokens, is_cancelled=is_cancelled)]
+        return None, [
+            self.renderer.encode(prompt, source.add_special_tokens, max_tokens=max_tokens, is_cancelled=is_cancelled)
+            if isinstance(prompt, str)
+            else self._checked_ids(prompt, max_tokens)
+            for prompt in source.prompts
+        ]
+
+    def _checked_ids(self, prompt: list[int], max_tokens: int) -> "array[int]":
+        if len(prompt) > max_tokens:
+            raise PromptTooLongError(len(prompt), max_tokens)
         check_token_ids(prompt, self.renderer.vocab_size, "prompt")
         return array("I", prompt)
 
@@ -176,14 +228,3 @@ class IntakeService:
         if len(prompt) >= self.max_model_len:
             raise PromptTooLongError(len(prompt), self.max_model_len)
         return self.max_model_len - len(prompt)
-
-    def _choice(self, request: ParsedRequest, rendered: RenderedRequest, plan: ReplyPlan) -> ChoiceReader:
-        continues = rendered.chat is None or bool(rendered.chat.controls.values.get("continue_final_message"))
-        stops = [stop for stop in request.stops if stop]
-        return ChoiceReader(
-            Detokenizer(self.vocabulary, self.renderer.special_ids, plan.kept_ids, continues=continues),
-            StopStrings(stops) if stops else None,
-            plan.parser(),
-            plan.kept_ids,
-            rendered.sampling.min_tokens,
-        )

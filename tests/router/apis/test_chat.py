@@ -196,11 +196,11 @@ async def test_sampling_comes_from_the_request_then_from_the_model(serve):
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"functions": [WEATHER]}, "functions"),
-        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"guided_regex": "a+", "response_format": {"type": "json_object"}}, "guided_regex"),
         ({"modalities": ["text", "audio"]}, "modalities[1]"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"best_of": 3}, "best_of"),
-        ({"skip_special_tokens": False}, "skip_special_tokens"),
+        ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
     ],
 )
 async def test_bad_input_is_refused_by_its_field(router, fields, param):

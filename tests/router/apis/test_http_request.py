@@ -177,9 +177,9 @@ def on_the_loop(router, monkeypatch):
     """For each chat so far, whether it was rendered on the event loop."""
     record, render = [], router.renderer.render
 
-    def recording(*args):
+    def recording(*args, **limits):
         record.append(threading.current_thread() is threading.main_thread())
-        return render(*args)
+        return render(*args, **limits)
 
     monkeypatch.setattr(router.renderer, "render", recording)
     router.fleet.max_model_len = 10**6

@@ -21,7 +21,8 @@ async def stored(router, **fields):
     """A new response, and the name of its record."""
     before = set(await router.redis.keys())
     response = await router.accepted(RESPONSES, **fields)
-    (name,) = [name for name in await router.redis.keys() if name not in before and name[-6:] not in b":queue:bytes"]
+    new = [name for name in await router.redis.keys() if name not in before and b":items:" not in name]
+    (name,) = [name for name in new if name[-6:] not in b":queue:bytes"]
     return response, name
 
 

@@ -163,7 +163,6 @@ async def test_overflow_has_the_code_and_the_words_that_clients_know(router):
     [
         ({"input": []}, "input"),
         ({"input": [{"content": "x"}]}, "input[0].role"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": [{"type": "telepathy"}]}, "input[0].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tools": TOOLS + TOOLS}, "tools[2]"),

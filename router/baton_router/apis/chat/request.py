@@ -5,12 +5,13 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from baton_router.apis.chat.history import Message, messages_of
 from baton_router.apis.choices import ChoicesBody
-from baton_router.apis.fields import Effort, Name, effort_controls
+from baton_router.apis.fields import MAX_DOCUMENTS, Effort, Name, effort_controls, thinking_controls
 from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.messages import Images, Part, content_of, tool_call
-from baton_router.intake.request import Conversation, MaxTokens, NumLogprobs, ParsedRequest
+from baton_router.intake.messages import Images
+from baton_router.intake.request import Conversation, Count, MaxTokens, NumLogprobs, ParsedRequest
 from baton_shared.errors import RequestError
 
 
@@ -18,27 +19,13 @@ class _LegacyFunctions(Unsupported):
     advice = "Use tools, tool_choice and tool_calls"
 
 
-class _Called(Struct):
-    name: str
-    arguments: Any = None  # may be anything that a model wrote earlier; the renderer normalizes it
+class _Reasoning(Struct):
+    """OpenRouter's `reasoning`, which clients send to other servers too."""
 
-
-class _ToolCall(Struct):
-    function: _Called
-    id: str | None = None
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    function_call: _LegacyFunctions | None = None
-    audio: Unsupported | None = None
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Count | None = None
+    exclude: Unsupported | None = None
 
 
 class _Function(Struct):
@@ -76,11 +63,12 @@ class ChatBody(ChoicesBody, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | _NamedChoice | _AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
+    reasoning: _Reasoning | None = None
 
     # These template controls may be set here, at the top level, as well as in chat_template_kwargs.
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    documents: list[dict[str, Any]] | None = None
+    documents: Annotated[list[dict[str, Any]], Meta(max_length=MAX_DOCUMENTS)] | None = None
 
     modalities: list[Literal["text"]] | None = None
     functions: _LegacyFunctions | None = None
@@ -89,26 +77,26 @@ class ChatBody(ChoicesBody, kw_only=True):
     echo: Unsupported | None = None
     web_search_options: dict[str, Any] | None = None
 
+    def num_top_logprobs(self) -> int | None:
+        return self.top_logprobs or 0 if self.logprobs else None
+
 
 def adapt(body: ChatBody, images: Images) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.web_search_options is not None:
         raise RequestError("Baton cannot search the web. Offer a function tool instead.", param="web_search_options")
-    return ParsedRequest(
-        source=conversation_of(body, images),
-        options=body,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        num_choices=body.num_choices(),
-        stops=body.stops(),
-        constraints=_constraints(body),
-        num_logprobs=body.top_logprobs or 0 if body.logprobs else None,
-    )
+    if body.add_special_tokens:
+        raise RequestError("The chat template adds them. Remove add_special_tokens.", param="add_special_tokens")
+    request = body.request_for_choices(conversation_of(body, images), body.max_completion_tokens or body.max_tokens)
+    request.constraints = _with_tool_choice(request.constraints, body)
+    if body.reasoning and body.reasoning.max_tokens is not None:
+        request.constraints = replace(request.constraints, max_reasoning_tokens=body.reasoning.max_tokens)
+    return request
 
 
 def conversation_of(body: ChatBody, images: Images) -> Conversation:
-    messages = [_message(message, index, images) for index, message in enumerate(body.messages)]
-    conversation = body.conversation(messages, _tools(body.tools or []), effort_controls(body.reasoning_effort))
+    conversation = body.conversation(messages_of(body.messages, images), _tools(body.tools or []), _injected(body))
     for key in ("add_generation_prompt", "continue_final_message", "documents"):
         if (value := getattr(body, key)) is not None:
             if conversation.requested.get(key, value) != value:
@@ -117,23 +105,10 @@ def conversation_of(body: ChatBody, images: Images) -> Conversation:
     return conversation
 
 
-def _message(message: Message, index: int, images: Images) -> dict[str, Any]:
-    content = message.content
-    if content is None and message.role != "assistant":
-        param = f"messages[{index}].content"
-        raise RequestError(f"{param} is missing. Only an assistant's message may have none.", param=param)
-    plain: dict[str, Any] = {"role": message.role, "content": message.refusal if content is None else content}
-    if isinstance(content, list):
-        plain["content"] = content_of(content, f"messages[{index}].content", images)
-    if message.name:
-        plain["name"] = message.name
-    if reasoning := message.reasoning_content or message.reasoning:
-        plain["reasoning_content"] = reasoning
-    if message.tool_calls:
-        plain["tool_calls"] = [tool_call(c.id, c.function.name, c.function.arguments) for c in message.tool_calls]
-    if message.tool_call_id is not None:
-        plain["tool_call_id"] = message.tool_call_id
-    return plain
+def _injected(body: ChatBody) -> dict[str, Any]:
+    reasoning = body.reasoning or _Reasoning()
+    injected = effort_controls(body.reasoning_effort or reasoning.effort)
+    return injected if reasoning.enabled is None else injected | thinking_controls(reasoning.enabled)
 
 
 def _tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -143,8 +118,8 @@ def _tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return tools
 
 
-def _constraints(body: ChatBody) -> Constraints:
-    constraints = Constraints(parallel_calls=body.parallel_tool_calls is not False, schema=body.answer_schema())
+def _with_tool_choice(constraints: Constraints, body: ChatBody) -> Constraints:
+    constraints = replace(constraints, parallel_calls=body.parallel_tool_calls is not False)
     match body.tool_choice:
         case _NamedChoice(function):
             return replace(constraints, tool_choice="required", tool_names=frozenset({function.name}))

@@ -4,43 +4,42 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
-from baton_router.apis.fields import Body, Effort, Name, SchemaFormat, effort_controls
-from baton_router.apis.responses.tools import ToolSet, custom_arguments, function_name
+from baton_router.apis.answer_forms import SchemaFormat
+from baton_router.apis.fields import DROP_THINKING, KEEP_THINKING, Body, Effort, Name, effort_controls
+from baton_router.apis.responses.history import Item, extend
+from baton_router.apis.responses.tools import ToolSet, function_name
 from baton_router.constraints.requested import Constraints
 from baton_router.intake.body import Unsupported, convert
-from baton_router.intake.messages import Images, MessageBuilder, Part, content_of, texts_of
+from baton_router.intake.messages import Images
 from baton_router.intake.request import MaxTokens, NumLogprobs, ParsedRequest
 from baton_shared.errors import RequestError
 
-# The items that OpenAI's hosted tools leave in a history. Baton ignores those tools, so it ignores these items too.
-_HOSTED_ITEMS = frozenset(
-    {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_list_tools"}
-)
+__all__ = ["AdaptedRequest", "Item", "ResponsesBody", "adapt", "extend"]
 
 
 class _ServerState(Unsupported):
     advice = "Send the conversation as input, or use previous_response_id"
 
 
-class Item(Struct):
-    """An input or output item of any type. A client that sends an output item back may omit its id and status."""
-
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
-    call_id: str | None = None
-    name: str = ""
-    namespace: str | None = None
-    arguments: Any = None
-    input: str = ""
-    output: str | list[Part] | None = None
-    tools: list[dict[str, Any]] | None = None
+class _Compaction(Unsupported):
+    advice = "Ask the model for a summary, and send that in place of the earlier items"
 
 
-class _Reasoning(Struct):
+class _Reasoning(Struct, omit_defaults=True):
     effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: Literal["standard"] | None = None
+    experimental: Annotated[dict[str, Any], Meta(max_length=0)] | None = None
+
+    def controls(self) -> dict[str, Any]:
+        earlier_thinking = {"current_turn": DROP_THINKING, "all_turns": KEEP_THINKING}.get(self.context or "auto", {})
+        return effort_controls(self.effort) | earlier_thinking
+
+
+class _CacheOptions(Struct):
+    prewarm: Unsupported | None = None
 
 
 class _Text(Struct):
@@ -79,6 +78,8 @@ class ResponsesBody(Body, kw_only=True):
     background: Unsupported | None = None
     conversation_id: _ServerState | None = field(default=None, name="conversation")
     prompt: _ServerState | None = None
+    context_management: _Compaction | None = None
+    prompt_cache_options: _CacheOptions | None = None
 
 
 class AdaptedRequest(Struct):
@@ -98,57 +99,22 @@ def adapt(body: ResponsesBody, earlier: Sequence[dict[str, Any]], images: Images
     tool_set = ToolSet()
     tool_set.offer(body.tools or [], "tools")
     for index, item in enumerate(items):
-        if item.type == "additional_tools":
-            tool_set.offer(item.tools or [], f"input[{index}].tools")
-    injected = effort_controls(body.reasoning.effort if body.reasoning else None)
-    with_logprobs = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
-    request = ParsedRequest(
-        source=body.conversation(instructions + history, tool_set.functions, injected),
-        options=body,
-        max_tokens=body.max_output_tokens,
-        constraints=_constraints(body),
-        num_logprobs=body.top_logprobs or 0 if with_logprobs else None,
+        if item.type in ("additional_tools", "tool_search_output"):
+            tool_set.offer(item.tools or [], f"input[{index}].tools", may_repeat=item.type == "tool_search_output")
+    injected = body.reasoning.controls() if body.reasoning else {}
+    form = convert(body.text, _Text, "text").format if body.text else None
+    request = body.request(
+        body.conversation(instructions + history, tool_set.functions, injected),
+        body.max_output_tokens,
+        form.constraints("text.format") if form else None,
     )
+    request.constraints = _with_tool_choice(request.constraints, body)
+    if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
+        request.num_logprobs = body.top_logprobs or 0
     return AdaptedRequest(request, tool_set, history)
 
 
-def extend(earlier: Sequence[dict[str, Any]], items: Sequence[Item], images: Images) -> list[dict[str, Any]]:
-    """Return the `earlier` messages, followed by the messages that `items` stand for."""
-    builder = MessageBuilder(earlier)
-    for index, item in enumerate(items):
-        _add_item(builder, item, f"input[{index}]", images)
-    return builder.messages()
-
-
-def _add_item(builder: MessageBuilder, item: Item, param: str, images: Images) -> None:
-    match item.type:
-        case "message":
-            if item.role is None or item.content is None:
-                param += ".role" if item.role is None else ".content"
-                raise RequestError(f"{param} is missing.", param=param)
-            if item.role == "assistant":
-                for text in texts_of(item.content, f"{param}.content", images):
-                    builder.add_text(text)
-            else:
-                builder.add_message(item.role, content_of(item.content, f"{param}.content", images))
-        case "reasoning":
-            for text in texts_of(item.content or item.summary or [], f"{param}.content", images):
-                builder.add_reasoning(text)
-        case "function_call" | "custom_tool_call":
-            arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
-            builder.add_tool_call(item.call_id or "", function_name(item.name, item.namespace), arguments)
-        case "function_call_output" | "custom_tool_call_output":
-            builder.add_tool_result(item.call_id or "", content_of(item.output or "", f"{param}.output", images))
-        case "additional_tools":
-            pass  # templates take all tools in one place
-        case "item_reference":
-            raise RequestError(f"{param} refers to an item. Send the item, or use previous_response_id.", param=param)
-        case kind if kind not in _HOSTED_ITEMS:
-            raise RequestError(f"{param} has the type {kind[:64]!r}, which Baton cannot read.", param=f"{param}.type")
-
-
-def _constraints(body: ResponsesBody) -> Constraints:
-    form = convert(body.text, _Text, "text").format if body.text else None
+def _with_tool_choice(constraints: Constraints, body: ResponsesBody) -> Constraints:
     choice = body.tool_choice or "auto"
     names = None
     if isinstance(choice, dict):
@@ -157,9 +123,6 @@ def _constraints(body: ResponsesBody) -> Constraints:
         else:
             allowed = _Allowed("required", [convert(choice, _Named, "tool_choice")])
         choice, names = allowed.mode, frozenset(function_name(tool.name, tool.namespace) for tool in allowed.tools)
-    return Constraints(
-        tool_choice=choice,
-        tool_names=names,
-        parallel_calls=body.parallel_tool_calls is not False,
-        schema=form.answer_schema("text.format") if form else None,
+    return replace(
+        constraints, tool_choice=choice, tool_names=names, parallel_calls=body.parallel_tool_calls is not False
     )

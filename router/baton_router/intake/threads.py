@@ -1,0 +1,27 @@
+"""Runs a request's heavy work off the event loop, in threads that belong to its tenant.
+
+With one pool for all, a tenant's backlog of large prompts would hold up everyone else's. With threads for each tenant,
+a request waits only for its own tenant's work, and the operating system shares the cores between tenants.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Most of this work holds the GIL, so more threads would add memory and delay the event loop, and gain little speed.
+THREADS_PER_TENANT = 2
+
+
+async def run_in_thread(tenant: str, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `work` in one of the tenant's threads. If the caller is cancelled before it has begun, it never runs."""
+    return await asyncio.get_running_loop().run_in_executor(_pool_of(tenant), partial(work, *args, **kwargs))
+
+
+@lru_cache(maxsize=256)  # the threads of a pool that is dropped from this cache finish their work and exit
+def _pool_of(tenant: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(THREADS_PER_TENANT, thread_name_prefix="tenant")
