@@ -41,7 +41,7 @@ def check_spelling(data: bytes, schema: type) -> None:
     fields = _decode_object(data)
     own_names.check(fields.keys(), "")
     for key, names in lists.items():
-        if key in fields and memoryview(fields[key])[:1] == b"[":
+        if key in fields and memoryview(fields[key])[0] == ord("["):
             for index, item in enumerate(_decode_list(fields[key])):
                 names.check(item.keys(), f"{key}[{index}].")
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
-from baton_router.apis.completions.listing import ListedOutput, list_prompt
+from baton_router.apis.completions.listing import ListedOutput, PromptListing, list_prompt
 from baton_router.apis.completions.reply import CompletionsReply
 from baton_router.apis.completions.request import CompletionsBody, adapt
 from baton_router.apis.http_request import HttpRequest
@@ -25,7 +25,10 @@ async def create(http: HttpRequest) -> web.StreamResponse:
     request = await info.compute(adapt, body)
     output_type: OutputType = RequestOutput
     if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
-        list_in_thread = partial(run_in_thread, info.tenant, list_prompt, service, body)
+
+        async def list_in_thread(output: RequestOutput, index: int) -> PromptListing:
+            return await run_in_thread(info.tenant, list_prompt, service, body, output, index)
+
         output_type = partial(_ListedPromptOnly if body.max_tokens == 0 else ListedOutput, list_in_thread)
     output = await service.start(request, info, output_type)
     return await http.deliver(output, CompletionsReply(http, body, model, output), stream=body.stream)
