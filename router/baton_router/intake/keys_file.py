@@ -41,6 +41,8 @@ def _mistake_in(fields: list[str]) -> str | None:
     if len(fields) != 2 or _TABLE_PUNCTUATION.search(fields[0]):
         return "write a tenant's name, a space and a key, without quotes or commas. Begin any other line with #."
     name, key = fields
+    if not name.isprintable():  # it would be another tenant than the one that it looks like
+        return "the name has an invisible character. Type it again."
     if _looks_random(name) and not _looks_random(key):
         return "the name looks more like a key than the key does. Write the name first, and use a random key."
     if not _TOKEN.fullmatch(key):

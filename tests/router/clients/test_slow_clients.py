@@ -107,7 +107,9 @@ def test_a_router_exits_whatever_its_clients_do(fleet):
     with ExitStack() as stack:
         for text in ("", head(100)[:50], head(100) + "{"):
             stack.enter_context(send(router, text))
-        stack.enter_context(send(router, wordy_request(stream=False))).recv(1)
+        for stream in (True, False):
+            stack.enter_context(send(router, wordy_request(stream=stream))).recv(1)
+        fleet.wait_until_idle()
         router.signal(signal.SIGTERM)
         eventually(lambda: router.exit_code == 0, PATIENCE_SECONDS)
 

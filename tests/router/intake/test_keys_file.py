@@ -33,6 +33,7 @@ def tenants_of(folder, text):
         "sk-90b37ce5a611 globex",
         "sk-90b37ce5a611 research-team-2",
         'globex "sk-90b37ce5a611"',
+        "\ufeffacme sk-90b37ce5a611",
         "globex, sk-90b37ce5a611",
         "globex sk-90b37ce5a611\u200b",
     ],
