@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from baton_deploy.up.private_redis import private_redis
-from baton_router.fleet.view import FleetView, WorkerState
+from baton_router.fleet.view import FleetView
+from baton_router.fleet.worker_state import WorkerState
 from baton_router.placement.planner import RoutePlanner
 from baton_shared import table
 from baton_shared.block_keys import HINT_BYTES, Chain
@@ -66,7 +67,7 @@ def placer(num_workers: int, num_tokens: int) -> Callable[[], None]:
     system = _tokens(num_tokens // 4)
     prompts = [system + _tokens(num_tokens - len(system)) for _ in range(2000)]
     for member in members:
-        member.serving = Serving(CacheFormat("", "", BLOCK, ()), 2**20, 0)
+        member.update_serving(Serving(CacheFormat("weights", "", BLOCK, ()), 2**20, 0))
         member.update_status(
             Status("ready", RANDOM.randrange(30), 0, RANDOM.randrange(8000), compute_rate=3e4, fetch_rate=2e5)
         )

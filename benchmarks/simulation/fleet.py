@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.interface import RenderedRequest
-from baton_router.fleet.link import Link
-from baton_router.fleet.registry import TICK_SECONDS
+from baton_router.fleet.link import TICK_SECONDS, Link
 from baton_router.fleet.view import FleetView
 from baton_router.settings import RouterSettings
 from baton_shared.errors import RequestError
@@ -38,6 +37,7 @@ class Report(Struct):
     first_token_median_s: float
     first_token_mean_s: float
     first_token_p99_s: float
+    last_token_mean_s: float
 
 
 class VirtualFleet:
@@ -62,6 +62,7 @@ class VirtualFleet:
             RouterSettings(model="simulated"), self, Keyring("simulated"), MODEL, planner_factory(policy)
         )
         self._first_token_seconds: list[float] = []
+        self._last_token_seconds: list[float] = []
         self._num_cached_tokens = 0
 
     def replay(self, arrivals: list[Arrival]) -> Report:
@@ -79,6 +80,7 @@ class VirtualFleet:
             first_token_median_s=statistics.median(waits),
             first_token_mean_s=statistics.fmean(waits),
             first_token_p99_s=waits[int(0.99 * (len(waits) - 1))],
+            last_token_mean_s=statistics.fmean(self._last_token_seconds),
         )
 
     async def _run(self, arrivals: list[Arrival]) -> None:
@@ -126,4 +128,5 @@ class VirtualFleet:
             self._first_token_seconds.append(loop.time() - sent)
             while await dispatched.outputs():
                 await asyncio.sleep(_READ_SECONDS)
+            self._last_token_seconds.append(loop.time() - sent)
             self._num_cached_tokens += dispatched.num_cached_tokens

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from baton_router.fleet.link import Link
-from baton_shared.messages import STATUS_SECONDS, Frame, Serving
+from baton_shared.messages import STATUS_SECONDS, Frame, Heartbeat, Status, Waiting
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.table import Model, TableWriter
 from baton_worker.engine.grammar import Grammars
@@ -14,7 +14,7 @@ from baton_worker.engine.loop import Engine
 from baton_worker.relay.admission import Admission
 from baton_worker.relay.outbox import Outbox
 from baton_worker.relay.publisher import Publisher
-from baton_worker.relay.status import status_of
+from baton_worker.relay.status import WaitingRequests, serving_of, status_of
 from baton_worker.settings import WorkerSettings
 from benchmarks.simulation.model import CostModel, VirtualThread
 from benchmarks.simulation.network import HintTable, HintWriter, Network
@@ -36,8 +36,8 @@ class VirtualWorker:
         self._outbox = Outbox()
         self._table = table
         network.join(link.source, engine.provider)
-        serving = Serving(engine.format, self.model.max_model_len, engine.leases.seconds)
-        link.receive(Frame(status_of(self._admission), [serving], []))
+        self._serving = serving_of(engine, settings, since=0.0)
+        link.receive(Frame(self._status(), [self._serving], []))
 
     def duties(self) -> list[Coroutine[Any, Any, None]]:
         """The caller runs these until the replay ends."""
@@ -50,14 +50,21 @@ class VirtualWorker:
 
     async def _carry_commands(self) -> None:
         while True:
-            self._admission.handle(await self.link.next_command(), self._outbox)
+            if not isinstance(command := await self.link.next_command(), Heartbeat):
+                self._admission.handle(command, self._outbox)
 
     async def _carry_frames(self) -> None:
         while await self._outbox.has_news.wait():
-            self.link.receive(Frame(status_of(self._admission), *self._outbox.take()))
+            self.link.receive(Frame(self._status(), *self._outbox.take()))
 
     async def _report_load(self) -> None:
+        waiting = WaitingRequests()
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            if status_of(self._admission) != self.link.status:
+            for request in waiting.tick(self.engine, _REPORT_SECONDS):
+                self._outbox.notify(Waiting(request.start.request_id))
+            if self._status() != self.link.status:
                 self._outbox.has_news.set()
+
+    def _status(self) -> Status:
+        return status_of(self._admission, self._serving)

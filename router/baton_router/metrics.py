@@ -16,12 +16,13 @@ _PLACEMENTS = Counter(
     "baton_placements", "Requests placed, by whether their phases were on separate workers.", ["mode"]
 )
 FAILOVERS = Counter("baton_failovers", "Requests that were placed again because their worker was lost or failed.")
+MOVES = Counter("baton_moves", "Requests that were placed again because they waited for room or outgrew their worker.")
 READY_WORKERS = Gauge(
     "baton_ready_workers", "Workers that this router can place requests on.", ["phase"], multiprocess_mode="mostrecent"
 )
 
 PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of requests that produced output.")
-OUTPUT_TOKENS = Counter("baton_output_tokens", "Generated tokens.")
+OUTPUT_TOKENS = Counter("baton_output_tokens", "Generated tokens, counted as they arrive.")
 _CACHED_TOKENS = Counter("baton_cached_tokens", "Prompt tokens that no worker had to compute.", ["source"])
 LOCAL_TOKENS, PEER_TOKENS = (_CACHED_TOKENS.labels(source) for source in ("local", "peer"))
 

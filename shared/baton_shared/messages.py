@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton_shared.arithmetic import ceil_div
+from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.sampling import Logprobs, Sampling
 
 Role = Literal["context", "generation"]
@@ -15,6 +17,7 @@ Phase = Literal["context", "generation", "both"]
 
 MAX_MESSAGE_BYTES = 256 * 2**20
 STATUS_SECONDS = 0.5  # a worker is never silent for longer
+SILENCE_SECONDS = 5  # a member that is silent for this long is frozen or cut off
 
 
 class CacheFormat(Struct, frozen=True):
@@ -24,6 +27,10 @@ class CacheFormat(Struct, frozen=True):
     dtype: str
     block_size: int
     block_bytes: tuple[int, ...]  # for each layer kind
+
+    @property
+    def has_real_weights(self) -> bool:
+        return self.weights != "simulated" and not self.weights.startswith("random-")
 
 
 def differences(one: Struct, other: Struct) -> str:
@@ -45,6 +52,14 @@ class Source(Struct, frozen=True):
 class Open(Struct, tag=True):
     """The first envelope on a link. Every frame on the link answers it."""
 
+    capabilities: frozenset[str] = frozenset()  # the router's
+
+
+class Heartbeat(Struct, tag=True):
+    """Sent every second. A worker that stops hearing from a router cancels that router's requests."""
+
+    since: float | None = None  # when the fleet began to serve this worker's model, if it does serve it
+
 
 class StartRequest(Struct, tag="Start", kw_only=True, omit_defaults=True):
     request_id: str
@@ -62,6 +77,10 @@ class StartRequest(Struct, tag="Start", kw_only=True, omit_defaults=True):
     chat: bytes = b""  # the `Chat`, on the sample of requests that the worker renders again
     source: Source | None = None  # a peer that has more of the prompt
     is_retry: bool = False  # The client's answer has already begun, so a full queue must not refuse this.
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.prompt) // TOKEN_BYTES
 
 
 class Prefetch(Struct, tag=True):
@@ -140,11 +159,23 @@ Question = PrefixQuery | PoolQuery | Pull
 
 
 class Serving(Struct, tag=True, frozen=True):
-    """Sent once on each link, as soon as the model is loaded."""
+    """Sent on each link as soon as the model is loaded, and again if `since` changes."""
 
     format: CacheFormat
     max_model_len: int
     lease_seconds: float
+    # The defaults stand for a worker of the first release, which states none of these.
+    capabilities: frozenset[str] | None = None
+    version_of: str | None = None
+    since: float = 0.0  # the Unix time at which the fleet began to serve this model, as far as this worker knows
+    max_running: int = 2**31
+    # For each layer kind: the pages in one block, and the most blocks that a sequence ever holds.
+    layer_kinds: tuple[tuple[int, int], ...] = ((1, 2**31),)
+
+    def pages_for(self, num_tokens: int) -> int:
+        """The pages that a sequence of this length needs in order to run."""
+        num_blocks = ceil_div(num_tokens, self.format.block_size) + 1
+        return sum(num_pages * min(num_blocks, most) for num_pages, most in self.layer_kinds)
 
 
 class Accepted(Struct, tag=True):
@@ -171,7 +202,21 @@ class Reuse(Struct, tag=True):
     prompt_scores: list[Logprobs] = []
 
 
-Notice = Serving | Accepted | Failed | Reuse
+class PromptScores(Struct, tag=True):
+    """The next part of a long prompt's scores. All parts come before the request's `Reuse`, which then has none."""
+
+    request_id: str
+    scores: list[Logprobs]
+
+
+class Waiting(Struct, tag=True):
+    """A request has been waiting for room. This is repeated for as long as it waits."""
+
+    request_id: str
+
+
+RequestNotice = Accepted | Failed | Reuse | PromptScores | Waiting
+Notice = Serving | RequestNotice
 
 
 class TokenOutput(Struct, array_like=True, gc=False):
@@ -199,6 +244,9 @@ class Status(Struct, array_like=True, frozen=True, gc=False):
     blocks: BlockCounts = BlockCounts()
     compute_rate: float | None = None  # prompt tokens a second, if lately measured
     fetch_rate: float | None = None
+    context_tokens: int = 0  # the total length of the sequences that run, or are about to be handed over
+    wanted_blocks: int = 0  # what the waiting sequences need in order to run
+    loads_real_weights: bool = False  # whether it is starting, and neither simulates nor uses random weights
 
 
 class Frame(Struct, array_like=True):

@@ -143,9 +143,9 @@ class Relay:
 
 
 @asynccontextmanager
-async def relay(fleet, name):
+async def relay(fleet, name, capabilities=frozenset()):
     registration = await registration_of(fleet, name)
     async with aiohttp.ClientSession() as session, session.ws_connect(f"{registration.url}/relay") as socket:
-        envelope, replies = seal_question(KEYRING, registration.boot_id, msgspec.msgpack.encode(Open()))
+        envelope, replies = seal_question(KEYRING, registration.boot_id, msgspec.msgpack.encode(Open(capabilities)))
         await socket.send_bytes(envelope)
         yield Relay(socket, replies, registration)

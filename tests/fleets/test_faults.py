@@ -238,7 +238,9 @@ def test_new_weights_roll_out_and_each_answer_stays_on_those_it_began_on(tiny_mo
     new_model = checkpoints.build("llama", tmp_path / "new", seed=1)
     with Fleet(tiny_model, tmp_path, dtype="float32", kv_cache_tokens=2048) as fleet:
         fleet.start(context=0, generation=2)
-        fleet.add_worker("generation", name="new", model=new_model)
+        fleet.add_worker(
+            "generation", name="new", model=new_model, version_of=fleet.status()["generation-1"]["weights"]
+        )
         fleet.wait()
         with ExitStack() as stack:
             calls = (stack.enter_context(Call(fleet.router, prompt(30, seed), 600)) for seed in range(6))

@@ -107,15 +107,33 @@ def test_hanging_up_at_any_point_releases_every_block(fleet):
     assert 0 < workers[1].metric("baton_worker_computed_tokens_total") < 3000  # none ran on to its end
 
 
-def test_a_router_that_dies_leaves_nothing_behind(fleet):
-    fleet.start(generation=0)
-    fleet.add_worker("generation", max_running=1)
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "freezes"])
+def test_a_lost_router_leaves_nothing_behind(fleet, how):
+    fleet.start(context=0, generation=0)
+    context = fleet.add_worker("context", lease_seconds=3600)
+    generation = fleet.add_worker("generation", max_running=1, step_ms=50)
     doomed = fleet.add_router()
     fleet.wait()
-    with Call(doomed, prompt(50), 4000) as running, Call(doomed, prompt(50, 1), 4000) as leased:
+    with Call(doomed, prompt(50), 500) as running, Call(doomed, prompt(50, 1), 500) as leased:
         running.read(1), leased.read(1)
-        doomed.kill()
-    fleet.wait_until_idle()
+        doomed.signal(how)
+        fleet.wait_until_idle()
+    assert generation.metric("baton_worker_computed_tokens_total") < 499  # Neither request has run to its end.
+    assert context.metric("baton_worker_leases") == 0
+
+
+def test_a_router_that_was_frozen_finishes_its_streams(fleet):
+    fleet.start(generation=0)
+    slow = fleet.add_worker("generation", name="slow", step_ms=100)
+    fleet.wait()
+    with Call(fleet.router, prompt(50), 300) as call:
+        call.read(3)
+        fleet.add_worker("generation")
+        fleet.wait()
+        fleet.router.signal(signal.SIGSTOP)
+        eventually(lambda: "has been silent" in slow.log)
+        fleet.router.signal(signal.SIGCONT)
+        assert (call.read(), call.error) == (complete(fleet.router, prompt(50), 300).tokens, None)
 
 
 async def test_a_pull_after_the_blocks_were_given_away_is_recomputed(fleet, tiny_model):

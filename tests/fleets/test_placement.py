@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+import pytest
+
 from tests import checkpoints
 from tests.fleet import Fleet, eventually
 from tests.fleets.calls import Call, at_once, complete, prompt
@@ -99,3 +101,66 @@ def test_a_reset_is_fleet_wide_and_safe_under_load(real_fleet, tiny_model):
     real_fleet.wait_until_idle()
     assert [worker["blocks"]["cached"] for worker in real_fleet.status().values()] == [0, 0]
     assert cached() == 0
+
+
+@pytest.mark.parametrize("short", ["context", "generation"])
+def test_a_prompt_is_placed_where_it_fits(fleet, short):
+    fleet.start()
+    fleet.add_worker(short, name="short", max_model_len=1000)
+    fleet.wait()
+    replies = [complete(fleet.router, prompt(1200, seed), 2) for seed in range(4)]
+    assert {(reply.context, reply.generation) for reply in replies} == {("context-1", "generation-1")}
+    replies = [complete(fleet.router, prompt(20, seed), 2) for seed in range(4, 8)]
+    assert "short" in {getattr(reply, short) for reply in replies}
+
+
+@pytest.mark.parametrize("context", [0, 1])
+def test_an_answer_that_outgrows_its_worker_goes_on_at_a_larger_one(fleet, context):
+    fleet.start(context=context)
+    fleet.add_worker("generation", name="short", max_model_len=100)
+    fleet.wait()
+    replies = [complete(fleet.router, prompt(90), 40, n=2, cache_salt=str(turn)) for turn in range(4)]
+    assert fleet.router.metric("baton_moves_total") == 2
+    assert all(reply.choices == replies[0].choices for reply in replies)
+    assert [len(tokens) for tokens in replies[0].choices] == [40, 40]
+    fleet.wait_until_idle()
+
+
+def test_a_prompt_avoids_the_worker_whose_memory_is_full(fleet):
+    fleet.start(generation=0)
+    fleet.add_worker("generation", name="full", kv_cache_tokens=4096, step_ms=50)
+    fleet.wait()
+    with Call(fleet.router, prompt(3000), 1000) as long:
+        long.read(2)
+        fleet.add_worker("generation", name="busy", step_ms=50)
+        fleet.wait()
+        with Call(fleet.router, prompt(9, 1), 1000, n=16) as many:
+            many.read(2)
+            assert many.generation == "busy"
+            with Call(fleet.router, prompt(2000, 2), 2) as call:
+                assert call.generation == "busy"
+
+
+@pytest.mark.parametrize("context", [0, 1])
+def test_a_request_that_waits_for_room_moves_to_a_worker_that_has_some(fleet, context):
+    fleet.start(context=context, generation=0)
+    full = fleet.add_worker("generation", name="full", kv_cache_tokens=4096, step_ms=20)
+    fleet.wait()
+    with Call(fleet.router, prompt(3000), 1000) as long:
+        long.read(2)
+        with Call(fleet.router, prompt(2000, 1), 5) as waiting:
+            assert waiting.generation == "full"
+            fleet.add_worker("generation")
+            assert len(waiting.read()) == 5
+        assert fleet.status()["full"]["running"] == 1
+        assert full.metric("baton_worker_preemptions_total") == 0
+    assert waiting.choices[0] == complete(fleet.router, prompt(2000, 1), 5).tokens
+    assert fleet.router.metric("baton_failovers_total") == 0
+    fleet.wait_until_idle()
+
+
+def test_output_tokens_are_counted_while_the_stream_runs(fleet):
+    fleet.start(context=0)
+    with Call(fleet.router, prompt(9), 4000) as call:
+        num_read = len(call.read(20))
+        assert num_read <= fleet.router.metric("baton_output_tokens_total") < 4000

@@ -7,9 +7,12 @@ import aiohttp
 import msgspec
 import pytest
 
-from baton_shared.messages import Accepted, Failed
+from baton_shared.capabilities import CAPABILITIES
+from baton_shared.messages import Accepted, Failed, PromptScores
 from baton_shared.rendering.chat import Chat, Controls
+from baton_shared.sampling import Sampling
 from baton_shared.signing import Keyring, seal_envelope
+from baton_worker.relay.outbox import SCORES_PER_FRAME
 from tests.fleet import SECRET, eventually
 from tests.fleets.calls import KEYRING, complete, prompt, relay
 
@@ -115,3 +118,33 @@ def test_members_on_either_side_of_a_rotation_work_together(fleet):
     one, other = (complete(router, prompt(64), 5) for router in fleet.routers)
     assert one.tokens == other.tokens
     assert puller.metric("baton_worker_pulled_blocks_total") == 8
+
+
+@pytest.mark.parametrize("place", [lambda start: start, lambda start: start["sampling"]], ids=["outer", "nested"])
+async def test_a_request_with_an_unknown_field_is_refused_and_the_link_stays(simulated_fleet, place):
+    async with relay(simulated_fleet, "context-1") as link:
+        start = msgspec.msgpack.decode(msgspec.msgpack.encode(link.start("newer", prompt(9), 1)))
+        place(start)["adapter"] = "french"
+        await link.send(start)
+        refusal = await link.notice(Accepted | Failed)
+        assert isinstance(refusal, Failed)
+        assert (refusal.request_id, refusal.status, "adapter" in refusal.message) == ("newer", 501, True)
+        await link.send({"type": "Teleport", "request_id": "newest"})
+        assert (await link.notice(Failed)).request_id == "newest"
+        await link.send(link.start("plain", prompt(9), 3))
+        assert len(await link.tokens(3)) == 3
+
+
+async def test_a_long_prompts_scores_come_in_small_frames_before_its_first_token(simulated_fleet):
+    sampling = Sampling(max_tokens=1, score_prompt=True, num_logprobs=2)
+    async with relay(simulated_fleet, "context-1", CAPABILITIES) as link:
+        await link.send(msgspec.structs.replace(link.start("scored", prompt(2000), 1), sampling=sampling))
+        sizes = []
+        while True:
+            frame = await link.frame()
+            sizes.append(sum(len(notice.scores) for notice in frame.notices if isinstance(notice, PromptScores)))
+            if frame.outputs:
+                break
+    assert (sum(sizes), max(sizes)) == (1999, SCORES_PER_FRAME)
+    logprobs = complete(simulated_fleet.router, prompt(2000), 1, echo=True, logprobs=2).body["choices"][0]["logprobs"]
+    assert len(logprobs["token_logprobs"]) == 2001

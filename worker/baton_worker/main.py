@@ -44,7 +44,7 @@ class Worker:
         self._renderer = Renderer.load(self._checkpoint, settings.chat_template)
         self._receiver = Receiver(keyring)
         self._name = settings.name or f"{settings.role}-{self._receiver.boot_id.hex()[:6]}"
-        self._server = Server(self._receiver)
+        self._server = Server(self._receiver, settings)
         self._admission: Admission | None = None
 
     async def serve(self) -> None:
@@ -92,7 +92,7 @@ class Worker:
         self._admission = Admission(engine, self._renderer, grammars, self._settings)
         self._server.open(self._admission)
         publisher.pool = engine.scheduler.pool
-        log.info("%s is ready", self._name)
+        log.info("%s is ready, with the weights %s", self._name, runner.weights)
         await engine.run()
 
     async def _drain(self) -> None:

@@ -25,6 +25,15 @@ class WorkerSettings(MemberSettings, kw_only=True, frozen=True):
         Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}\Z")] | None,
         setting(Group.FLEET, "The worker's name in headers and logs. By default it is the role with a random suffix."),
     ] = None
+    version_of: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        setting(
+            Group.FLEET,
+            "Says that this worker's weights are a version of the fleet's model, so that they may serve beside other "
+            "weights. Give the fingerprint of those weights, as `baton status` shows it, or any name that the "
+            "workers of all versions are given.",
+        ),
+    ] = None
     port: Annotated[
         int,
         setting(

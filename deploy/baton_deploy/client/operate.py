@@ -75,13 +75,18 @@ def _report(router: RouterClient) -> dict[str, Any]:
 def _table(report: dict[str, Any]) -> str:
     words, figures = ("name", "role", "state"), ("running", "waiting", "queued_tokens", "cache_fill")
     columns = []
-    for field in (*words, *figures):
-        cells = [field.upper().replace("_", " "), *(_cell(worker[field]) for worker in report["workers"])]
+    for field in (*words, *figures, "weights"):
+        cells = [field.upper().replace("_", " "), *(_cell(worker.get(field)) for worker in report["workers"])]
         pad = str.ljust if field in words else str.rjust
         columns.append([pad(cell, max(map(len, cells))) for cell in cells])
     rows = "\n".join(map("  ".join, zip(*columns, strict=True))) if report["workers"] else "No worker is in reach."
+    notes = "".join(
+        f"{worker['name']} gets no traffic. {worker['excluded']}\n"
+        for worker in report["workers"]
+        if worker.get("excluded")
+    )
     return (
-        f"{rows}\n\nSince this router started: {report['prompt_tokens']:,} prompt tokens, "
+        f"{rows}\n\n{notes}Since this router started: {report['prompt_tokens']:,} prompt tokens, "
         f"hit rate {_cell(report['hit_rate'])}, {report['output_tokens']:,} output tokens."
     )
 

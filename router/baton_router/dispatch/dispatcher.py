@@ -99,11 +99,11 @@ class Dispatcher:
     async def drain(self, name: str) -> None:
         """Returns once the worker takes no new request."""
         async with self._draining:  # Otherwise two drains at once could each count on the other's worker to stay.
-            states = {link: link.status.state for link in self._registry.links.values() if link.status}
-            links = [link for link in states if link.name == name]
+            in_reach = [link for link in self._registry.links.values() if link.status]
+            links = [link for link in in_reach if link.name == name]
             if not links:
                 raise RequestError("No worker in reach has this name. `baton status` lists them.", status=404)
-            if all(link in links for link, state in states.items() if state == "ready"):
+            if all(link in links for link in in_reach if link.is_serving):
                 raise RequestError(f"Draining {name} would leave no ready worker. Add another first.", status=409)
             if await _broadcast(links, Drain(secrets.token_hex(16))):
                 raise RequestError(f"{name} is starting or out of reach. Try again shortly.", status=503)

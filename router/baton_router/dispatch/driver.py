@@ -2,23 +2,37 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from baton_router.dispatch.timings import RequestTimings
 from baton_router.fleet.link import Link, PendingCommand
+from baton_router.fleet.worker_state import Load
 from baton_router.placement.planner import Route, RoutePlanner
 from baton_router.placement.scoring import Placement
-from baton_shared.block_keys import TOKEN_BYTES
+from baton_shared.capabilities import minimal
 from baton_shared.errors import RequestError
-from baton_shared.messages import Phase, Prefetch, Renew, Resume, Reuse, StartRequest, Stop, TokenOutput
+from baton_shared.messages import (
+    Phase,
+    Prefetch,
+    PromptScores,
+    Renew,
+    Resume,
+    Reuse,
+    StartRequest,
+    Stop,
+    TokenOutput,
+    Waiting,
+)
 from baton_shared.sampling import Logprobs
 
 log = logging.getLogger(__name__)
 
 MAX_LOSSES = 2  # A request that loses a third worker may well be what kills them.
 MAX_REFUSALS = 3  # After this many full workers have refused a request, the client gets a 429.
+MAX_MOVES = 3  # A request leaves at most this many workers at which it waits for room.
 _MAX_ATTEMPTS = 20
 # One read returns at most this many tokens, so that a slow client's backlog does not hold up other streams.
 _MAX_OUTPUTS = 64
@@ -29,21 +43,29 @@ _WAIT_FOR_WORKER = (100, 0.05)  # How many times an admitted request looks for a
 class _WorkerRequest(PendingCommand):
     """The part of a request that was sent to one worker: its context phase, its generation phase, or both."""
 
-    def __init__(self, driver: "RequestDriver", link: Link, request_id: str, phase: Phase, num_tokens: int) -> None:
-        super().__init__(request_id, driver.changed, num_tokens, len(driver.open_choices))
+    def __init__(self, driver: "RequestDriver", link: Link, request_id: str, phase: Phase, load: Load) -> None:
+        super().__init__(request_id, driver.changed, load)
         self.link = link
         # The choices for which this worker has sent no token yet. Only a hand-off waits for them.
         self.without_token = set[int]() if phase == "both" else set(driver.open_choices)
         self._driver = driver
+        self._generates = phase != "context"
+        self._prompt_scores: list[Logprobs] = []
 
-    def on_reuse(self, reuse: Reuse) -> None:
-        self._driver.note_reuse(reuse, self.link)
+    def on_notice(self, notice: Reuse | PromptScores | Waiting) -> None:
+        match notice:
+            case Reuse():
+                self._driver.note_reuse(notice, self._prompt_scores or notice.prompt_scores, self.link)
+            case PromptScores():
+                self._prompt_scores += notice.scores
+            case Waiting() if self._generates:
+                self._driver.note_waiting(self.link)
 
-    def on_output(self, output: TokenOutput) -> None:
+    def on_output(self, output: TokenOutput) -> bool:
         if self.without_token:
             self.without_token.discard(output.choice)
             self.changed.set()
-        self._driver.note_output(output, self.link)
+        return self._driver.note_output(output, self.link)
 
 
 class RequestDriver:
@@ -57,12 +79,16 @@ class RequestDriver:
         self._reader = self._loop.create_future()
         self._start = start
         self._planner = planner
+        planner.request = start
         self._worker_requests: list[_WorkerRequest] = []
         self._num_worker_requests = 0
-        self._unread: list[TokenOutput] = []
+        self._unread: deque[TokenOutput] = deque()
+        self._stopped: set[int] = set()  # The choices whose unread tokens are dropped.
+        self._move: _MoveError | None = None  # It is set when the request should leave its workers.
+        self._num_moves_for_room = 0
         self._is_admitted = False
         self._error: RequestError | None = None
-        self._timings = RequestTimings(len(start.prompt) // TOKEN_BYTES)
+        self._timings = RequestTimings(start.num_prompt_tokens)
         self._driver = self._loop.create_task(self._drive())
 
     @property
@@ -78,16 +104,24 @@ class RequestDriver:
             await self._next_update()
 
     async def outputs(self) -> list[TokenOutput]:
-        if len(self._unread) > _MAX_OUTPUTS:
-            await asyncio.sleep(0)
-        while not self._unread and self.open_choices:
-            await self._next_update()
-        outputs = self._unread[:_MAX_OUTPUTS]
-        del self._unread[:_MAX_OUTPUTS]
-        return outputs
+        unread = self._unread
+        while unread or self.open_choices:
+            if not unread:
+                await self._next_update()
+            if len(unread) > _MAX_OUTPUTS:
+                await asyncio.sleep(0)
+                outputs = [unread.popleft() for _ in range(_MAX_OUTPUTS)]
+            else:
+                outputs = list(unread)
+                unread.clear()
+            if self._stopped:
+                outputs = [output for output in outputs if output.choice not in self._stopped]
+            if outputs:
+                return outputs
+        return []
 
     def stop(self, choice: int) -> None:
-        self._unread = [output for output in self._unread if output.choice != choice]
+        self._stopped.add(choice)
         if (tokens := self.open_choices.pop(choice, None)) is not None:
             if self._worker_requests:
                 self._planner.expect_answer(self._worker_requests[0].link, tokens[:-1])
@@ -103,24 +137,38 @@ class RequestDriver:
 
     def log_fields(self) -> dict[str, object]:
         workers = {"context_worker": self.context_worker, "generation_worker": self.generation_worker}
-        return self._timings.fields() | workers
+        return self._timings.fields() | workers | {"weights": self.weights}
 
-    def note_reuse(self, reuse: Reuse, link: Link) -> None:
+    def note_reuse(self, reuse: Reuse, prompt_scores: list[Logprobs], link: Link) -> None:
         self._timings.reused(reuse)
         if self._planner.weights is None and link.serving:  # This notice comes with the answer's first token.
             self._planner.weights = link.serving.format.weights
-            self.prompt_scores = reuse.prompt_scores
+            self.prompt_scores = prompt_scores
 
-    def note_output(self, output: TokenOutput, link: Link) -> None:
-        if (tokens := self.open_choices.get(output.choice)) is not None:
-            tokens.append(output.token_id)
-            self._timings.token(len(tokens))
-            self._unread.append(output)
-            self._wake_reader()
-            if output.finish_reason:
+    def note_output(self, output: TokenOutput, link: Link) -> bool:
+        if (tokens := self.open_choices.get(output.choice)) is None:
+            return False
+        tokens.append(output.token_id)
+        self._timings.token(len(tokens))
+        self._unread.append(output)
+        self._wake_reader()
+        if output.finish_reason:
+            self._planner.expect_answer(link, tokens[:-1])
+            is_cut_short = output.finish_reason == "length" and len(tokens) < self._start.sampling.max_tokens
+            if is_cut_short and self._planner.can_continue():  # It has reached this worker's limit, but not another's.
+                output.finish_reason = None
+                self._move = _MoveError()
+            else:
                 del self.open_choices[output.choice]
-                self._planner.expect_answer(link, tokens[:-1])
-                self.changed.set()
+            self.changed.set()
+        return True
+
+    def note_waiting(self, link: Link) -> None:
+        if self._num_moves_for_room < MAX_MOVES and not self._move and self._planner.route_with_room(link):
+            self._num_moves_for_room += 1
+            self._planner.withdraw(link)
+            self._move = _MoveError(full=link)
+            self.changed.set()
 
     def _next_update(self) -> asyncio.Future[None]:
         if self._error:
@@ -147,15 +195,20 @@ class RequestDriver:
 
     async def _run_with_failover(self) -> None:
         num_losses = 0
-        error = RequestError("No worker is ready. Try again shortly.", status=503)
+        error = full = None
         for _ in range(_MAX_ATTEMPTS):
-            if (route := await self._find_route()) is None:
+            route = (full and self._planner.route_with_room(full)) or await self._find_route()
+            full = self._move = None
+            if route is None:
                 break
             try:
                 return await self._attempt(route)
+            except _MoveError as move:
+                full = move.full
+                self._timings.moved()
             except _AttemptError as failure:
                 error = failure.error
-                if error.status == 429:
+                if error.status in (429, 501):  # The worker is full, or too old.
                     self._planner.avoid(failure.link)
                 elif error.status in (500, 502):
                     num_losses += 1
@@ -168,7 +221,7 @@ class RequestDriver:
                     break
             finally:
                 self._end_worker_requests()
-        raise error
+        raise error or _no_worker_error(self._planner.needs())
 
     async def _find_route(self) -> Route[Link] | None:
         num_tries, seconds = _WAIT_FOR_WORKER
@@ -221,9 +274,11 @@ class RequestDriver:
     def _start_on_worker(self, route: Route[Link], placement: Placement[Link], phase: Phase) -> _WorkerRequest:
         link, is_first_phase = placement.worker, phase != "generation"
         self._num_worker_requests += 1
-        sent = _WorkerRequest(
-            self, link, f"{self._start.request_id}.{self._num_worker_requests}", phase, placement.num_to_compute
+        num_tokens = self._start.num_prompt_tokens
+        load = Load(
+            placement.num_to_compute, len(self.open_choices), num_tokens, route.cohort.serving.pages_for(num_tokens)
         )
+        sent = _WorkerRequest(self, link, f"{self._start.request_id}.{self._num_worker_requests}", phase, load)
         self._worker_requests.append(sent)
         start = replace(
             self._start,
@@ -234,7 +289,7 @@ class RequestDriver:
             source=placement.source.source if placement.source else None,
             is_retry=self._is_admitted,
         )
-        link.begin(sent, start)
+        link.begin(sent, minimal(start) if link.lacks else start)
         if is_first_phase:
             self._planner.expect(route, placement)
         return sent
@@ -251,7 +306,11 @@ class RequestDriver:
 
     async def _until(self, condition: Callable[[], bool], *needed: _WorkerRequest) -> None:
         """Wait until `condition` holds or the request ends. The attempt fails if one of `needed` fails meanwhile."""
-        while self.open_choices and not condition():
+        while self.open_choices:
+            if self._move:
+                raise self._move
+            if condition():
+                return
             for sent in needed:
                 if sent.error:
                     raise _AttemptError(sent.link, sent.error)
@@ -264,6 +323,21 @@ class RequestDriver:
         while self._worker_requests:
             sent = self._worker_requests.pop()
             sent.link.end(sent, cancel=cancel)
+
+
+def _no_worker_error(needs: frozenset[str]) -> RequestError:
+    if needs:
+        outermost = sorted(name for name in needs if name.rpartition(".")[0] not in needs)
+        fields = ", ".join(name.removeprefix("Start.") for name in outermost)
+        return RequestError(f"The ready workers are too old for this request's {fields}. Upgrade them.", status=503)
+    return RequestError("No worker is ready. Try again shortly.", status=503)
+
+
+class _MoveError(Exception):
+    """Ends an attempt whose workers are sound, because the request is better off elsewhere."""
+
+    def __init__(self, full: Link | None = None) -> None:
+        self.full = full  # The worker at which it waits for room, if that is the reason.
 
 
 class _AttemptError(Exception):

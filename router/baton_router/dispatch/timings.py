@@ -14,7 +14,7 @@ _GAP_SAMPLE = 8
 class RequestTimings:
     def __init__(self, num_prompt_tokens: int) -> None:
         self.num_cached_tokens = self._num_prompt_tokens = num_prompt_tokens
-        self._num_peer_tokens = self._num_output_tokens = self._num_failovers = 0
+        self._num_peer_tokens = self._num_output_tokens = self._num_failovers = self._num_moves = 0
         self._began = self._first_token = self._last_token = clock.now()
         self._stages = {"queue": 0.0, "context": 0.0, "transfer": 0.0, "generation": 0.0}
         self._placement: dict[str, object] = {}
@@ -33,6 +33,10 @@ class RequestTimings:
     def failed_over(self) -> None:
         self._num_failovers += 1
         metrics.FAILOVERS.inc()
+
+    def moved(self) -> None:
+        self._num_moves += 1
+        metrics.MOVES.inc()
 
     def reused(self, reuse: Reuse) -> None:
         self.num_cached_tokens = min(self.num_cached_tokens, reuse.num_cached_tokens)
@@ -58,7 +62,6 @@ class RequestTimings:
                 metrics.STAGES[stage].observe(seconds)
             self._num_peer_tokens = min(self._num_peer_tokens, self.num_cached_tokens)
             metrics.PROMPT_TOKENS.inc(self._num_prompt_tokens)
-            metrics.OUTPUT_TOKENS.inc(self._num_output_tokens)
             metrics.LOCAL_TOKENS.inc(self.num_cached_tokens - self._num_peer_tokens)
             metrics.PEER_TOKENS.inc(self._num_peer_tokens)
 
@@ -70,5 +73,6 @@ class RequestTimings:
             "peer_tokens": self._num_peer_tokens,
             "output_tokens": self._num_output_tokens,
             "failovers": self._num_failovers,
+            "moves": self._num_moves,
             "placement": self._placement,
         }

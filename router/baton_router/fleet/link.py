@@ -8,30 +8,38 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
-from baton_router.fleet.view import WorkerState
+from baton_router import metrics
+from baton_router.fleet.worker_state import Load, WorkerState
+from baton_shared.capabilities import CAPABILITIES, capability_of
 from baton_shared.errors import RequestError
 from baton_shared.messages import (
     MAX_MESSAGE_BYTES,
+    SILENCE_SECONDS,
     Accepted,
     Cancel,
     Command,
     Drain,
     Failed,
     Frame,
+    Heartbeat,
     Open,
+    PromptScores,
+    RequestNotice,
     Reset,
     Reuse,
     Serving,
     Source,
     StartRequest,
     TokenOutput,
+    Waiting,
 )
 from baton_shared.signing import Keyring, SignatureError, seal_envelope, seal_question
 from baton_shared.table import Registration
 
 log = logging.getLogger(__name__)
 
-SILENT_TICKS = 5  # A worker that is silent for this many ticks, of about a second each, is frozen or cut off.
+TICK_SECONDS = 1.0
+_LARGE_FRAME_BYTES = 2**14
 _CONNECT_SECONDS = 3.0
 _CLOSE_SECONDS = 0.1
 _RETRY_SECONDS = (0.02, 0.1, 0.25, 0.5)
@@ -41,39 +49,40 @@ _FRAMES = msgspec.msgpack.Decoder(Frame)
 class PendingCommand:
     """A request, reset or drain that was sent to a worker. `changed` is set when it is accepted or fails."""
 
-    def __init__(self, request_id: str, changed: asyncio.Event, num_tokens: int = 0, num_sequences: int = 0) -> None:
+    def __init__(self, request_id: str, changed: asyncio.Event, load: Load | None = None) -> None:
         self.request_id = request_id
         self.changed = changed
-        self.num_tokens = num_tokens  # Its load. The worker's status includes this only once it is accepted.
-        self.num_sequences = num_sequences
+        self.load = load or Load()  # The worker's status includes this only once it is accepted.
         self.is_accepted = False
         self.error: RequestError | None = None
 
-    def on_reuse(self, reuse: Reuse) -> None:
+    def on_notice(self, notice: Reuse | PromptScores | Waiting) -> None:
         pass
 
-    def on_output(self, output: TokenOutput) -> None:
-        pass
+    def on_output(self, output: TokenOutput) -> bool:
+        """Returns whether the token goes to a client."""
+        return False
 
 
 class Link(WorkerState):
     """`run` connects it to the worker by a WebSocket. Any other wire needs only `next_command` and `receive`."""
 
     def __init__(self, registration: Registration, slot: int, on_change: Callable[[], None]) -> None:
-        super().__init__(registration.name, registration.role, slot)
+        super().__init__(registration.name, registration.role, slot, registration.model.hub_name)
         self.source = Source(registration.url, registration.boot_id)
         self.is_replaced = False  # Whether a restarted or different worker now answers at this address.
+        self.is_untried = True  # Whether the first attempt to connect has neither succeeded nor failed yet.
         self._on_change = on_change
         self._pending_commands: dict[str, PendingCommand] = {}
         self._unaccepted: set[PendingCommand] = set()
-        self._commands: asyncio.Queue[Command] = asyncio.Queue()
+        self._commands: asyncio.Queue[Command | Heartbeat] = asyncio.Queue()
         self._silent_ticks = 0
         self._deadline: asyncio.Timeout | None = None
 
     def begin(self, pending: PendingCommand, command: StartRequest | Reset | Drain) -> None:
         self._pending_commands[pending.request_id] = pending
         self._unaccepted.add(pending)
-        self.add_load(pending.num_tokens, pending.num_sequences)
+        self.add_load(pending.load)
         self.send(command)
 
     def end(self, pending: PendingCommand, *, cancel: bool) -> None:
@@ -81,18 +90,23 @@ class Link(WorkerState):
         if self._pending_commands.pop(pending.request_id, None) and cancel:
             self.send(Cancel(pending.request_id))
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Command | Heartbeat) -> None:
         if self.status:
             self._commands.put_nowait(command)
 
-    def next_command(self) -> Awaitable[Command]:
+    def next_command(self) -> Awaitable[Command | Heartbeat]:
         """Wait for the next command that has to go to the worker."""
         return self._commands.get()
 
-    def tick(self) -> None:
-        """Silence is counted in ticks and not by the clock, so time in which the router was suspended is left out."""
+    def tick(self, since: float | None) -> None:
+        """Show the worker that this router is alive, and check that the worker is. `since` is as in `Heartbeat`.
+
+        Silence is counted in ticks and not by the clock, so time in which the router was suspended is left out.
+        """
+        if capability_of(Heartbeat) in self.capabilities:
+            self.send(Heartbeat(since if self.is_serving else None))
         self._silent_ticks += 1
-        if self._silent_ticks > SILENT_TICKS and self._deadline and not self._deadline.expired():
+        if self._silent_ticks * TICK_SECONDS > SILENCE_SECONDS and self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
 
     async def run(self, session: aiohttp.ClientSession, keyring: Keyring) -> None:
@@ -113,13 +127,15 @@ class Link(WorkerState):
         """Connect, and exchange commands and frames until the worker ends the connection. Returns its reason."""
         async with asyncio.timeout(_CONNECT_SECONDS):
             socket = await session.ws_connect(f"{self.source.url}/relay", max_msg_size=MAX_MESSAGE_BYTES)
-        envelope, replies = seal_question(keyring, self.source.boot_id, msgspec.msgpack.encode(Open()))
+        envelope, replies = seal_question(keyring, self.source.boot_id, msgspec.msgpack.encode(Open(CAPABILITIES)))
         sender = asyncio.create_task(self._send_commands(socket, keyring, envelope))
         self._silent_ticks = 0
         try:
             async with asyncio.timeout(None) as self._deadline:
                 while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
                     self.receive(_FRAMES.decode(replies.verify(message.data)))
+                    if len(message.data) > _LARGE_FRAME_BYTES:  # `receive` does not yield while frames are queued.
+                        await asyncio.sleep(0)
         finally:
             self._deadline = None
             sender.cancel()
@@ -140,31 +156,34 @@ class Link(WorkerState):
     def receive(self, frame: Frame) -> None:
         """Pass a frame's notices and tokens to their requests, and take in the worker's status."""
         self._silent_ticks = 0
-        pending_commands = self._pending_commands
+        pending_commands, previous, previous_serving = self._pending_commands, self.status, self.serving
         for notice in frame.notices:
             if isinstance(notice, Serving):
-                self.serving = notice
+                self.update_serving(notice)
             elif pending := pending_commands.get(notice.request_id):
                 self._notify(pending, notice)
+        num_tokens = 0
         for output in frame.outputs:
             if pending := pending_commands.get(output.request_id):
-                pending.on_output(output)
+                num_tokens += pending.on_output(output)
+        if num_tokens:  # Counting costs as much as passing a token on, so it is done once for the frame.
+            metrics.OUTPUT_TOKENS.inc(num_tokens)
 
-        previous = self.status
         self.update_status(frame.status)
         for pending in self._unaccepted:
-            self.add_load(pending.num_tokens, pending.num_sequences)
-        if previous is None or previous.state != frame.status.state:
+            self.add_load(pending.load)
+        if previous is None or previous.state != frame.status.state or self.serving is not previous_serving:
+            self.is_untried = False
             self._on_change()
 
-    def _notify(self, pending: PendingCommand, notice: Accepted | Failed | Reuse) -> None:
+    def _notify(self, pending: PendingCommand, notice: RequestNotice) -> None:
         self._unaccepted.discard(pending)
         if isinstance(notice, Accepted):
             pending.is_accepted = True
         elif isinstance(notice, Failed):
             pending.error = RequestError(notice.message, status=notice.status, param=notice.param)
         else:
-            pending.on_reuse(notice)
+            pending.on_notice(notice)
             return
         pending.changed.set()
 
@@ -177,6 +196,6 @@ class Link(WorkerState):
         self._pending_commands.clear()
         self._unaccepted.clear()
         self._commands = asyncio.Queue()
-        if self.status:
-            self.status = None
+        if self.status or self.is_untried:
+            self.status, self.is_untried = None, False
             self._on_change()

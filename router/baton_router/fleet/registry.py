@@ -6,12 +6,10 @@ from itertools import count
 import aiohttp
 
 from baton_router import metrics
-from baton_router.fleet.link import Link
+from baton_router.fleet.link import TICK_SECONDS, Link
 from baton_router.fleet.view import FleetView
 from baton_shared.signing import Keyring
 from baton_shared.table import Registration
-
-TICK_SECONDS = 1.0
 
 
 class WorkerRegistry:
@@ -35,6 +33,7 @@ class WorkerRegistry:
         del self.links[link.source.boot_id]
         self._tasks.pop(link).cancel()
         self.view.affinity.replace(link.slot, set())
+        self._regroup()
 
     async def run(self) -> None:
         try:
@@ -42,13 +41,15 @@ class WorkerRegistry:
                 await asyncio.sleep(TICK_SECONDS)
                 self.view.affinity.tick()
                 for link in self.links.values():
-                    link.tick()
+                    link.tick(self.view.since)
         finally:
             for task in self._tasks.values():
                 task.cancel()
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def _regroup(self) -> None:
+        if not self.has_had_workers.is_set() and any(link.is_untried for link in self.links.values()):
+            return  # A new router must not serve the weights of whichever worker happens to answer first.
         self.view.regroup(self.links.values())
         if self.view.cohorts:
             self.has_had_workers.set()

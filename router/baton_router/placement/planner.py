@@ -8,6 +8,8 @@ from msgspec import Struct
 from baton_router.fleet.view import Cohort, FleetView, M
 from baton_router.placement.scoring import Group, MatchedPrompt, Placement, place
 from baton_shared.block_keys import Chain
+from baton_shared.capabilities import needed_by
+from baton_shared.messages import StartRequest
 
 # With `--disaggregate auto`, a request skips the context worker if its generation worker would have to compute at most
 # this many tokens of the prompt.
@@ -33,8 +35,9 @@ class RoutePlanner(Generic[M]):
     def __init__(
         self, view: FleetView[M], root: bytes, prompt: "array[int]", turn: int, may_skip_context: bool
     ) -> None:
+        self.request: StartRequest | None = None  # if set, only workers that can run it as it now stands are chosen
         self.weights: str | None = None  # set at the first output, since the rest must come from the same weights
-        self.avoided: set[M] = set()  # workers that refused the request because they were full
+        self.avoided: set[M] = set()  # workers that refused the request because they were full or too old
         self.suspects: set[M] = set()  # workers that failed the request; used again only if no other is left
         self._view = view
         self._root = root
@@ -46,18 +49,34 @@ class RoutePlanner(Generic[M]):
 
     def route(self) -> Route[M] | None:
         """Choose the generation worker, and whether it does both phases. Returns None if no worker is left to try."""
-        cohorts = [cohort for cohort in self._view.cohorts if self.weights in (None, cohort.format.weights)]
+        cohorts = self._cohorts()
         cohorts = [cohort for cohort in cohorts if cohort.generation] or cohorts
         routes = [route for cohort in cohorts if (route := self._route_in(cohort))]
         # Cohorts take turns when they tie.
         return min(routes[:: 1 if self._turn % 2 else -1], key=lambda route: route.generation.seconds, default=None)
+
+    def route_with_room(self, full: M) -> Route[M] | None:
+        """A route on which the request can start at once, in place of waiting at the worker `full`."""
+        avoided, self.avoided = self.avoided, self.avoided | {full}
+        route = self.route()
+        self.avoided = avoided
+        return route if route and route.generation.has_room else None
+
+    def can_continue(self) -> bool:
+        """Whether any worker can add another token to the request's longest choice."""
+        return bool(self._cohorts())
+
+    def needs(self) -> frozenset[str]:
+        """The capabilities that the request needs and that some workers lack."""
+        lacking = self._view.lacking
+        return lacking.intersection(needed_by(self.request)) if lacking and self.request else frozenset()
 
     def context(self, route: Route[M]) -> Placement[M] | None:
         """Choose the context worker.
 
         Call this after the generation worker has admitted the request, so that the choice is based on the latest load.
         """
-        cohort = next((cohort for cohort in self._view.cohorts if cohort.format == route.cohort.format), None)
+        cohort = next((cohort for cohort in self._cohorts() if cohort.format == route.cohort.format), None)
         if cohort and (group := self._allowed(cohort.context)):
             return place(self._match(cohort), group, cohort.everyone, self._turn, computes=True, generates=False)
         return None
@@ -83,10 +102,19 @@ class RoutePlanner(Generic[M]):
                 self._view.affinity.expect(worker.slot, Chain(chain.key(num_blocks), rest, size).hints())
 
     def avoid(self, worker: M) -> None:
-        """Do not choose this worker again, since it refused the request, and undo what `expect` recorded for it."""
+        """Do not choose this worker again, since it refused the request."""
         self.avoided.add(worker)
+        self.withdraw(worker)
+
+    def withdraw(self, worker: M) -> None:
+        """Undo what `expect` recorded for a worker."""
         for hints in self._hints.values():
             self._view.affinity.withdraw(worker.slot, hints)
+
+    def _cohorts(self) -> list[Cohort[M]]:
+        num_generated = max(map(len, self.request.outputs.values()), default=0) if self.request else 0
+        cohorts = self._view.cohorts_for(len(self._prompt) + num_generated, self.needs())
+        return [cohort for cohort in cohorts if self.weights in (None, cohort.format.weights)]
 
     def _route_in(self, cohort: Cohort[M]) -> Route[M] | None:
         group = self._allowed(cohort.generation or cohort.context)
@@ -111,4 +139,5 @@ class RoutePlanner(Generic[M]):
         if size not in self._hints:
             self._chains[size] = Chain(self._root, self._prompt, size)
             self._hints[size] = self._chains[size].hints()
-        return MatchedPrompt(len(self._prompt), size, self._view.affinity.match(self._hints[size]))
+        num_tokens, matches = len(self._prompt), self._view.affinity.match(self._hints[size])
+        return MatchedPrompt(num_tokens, size, matches, cohort.serving.pages_for(num_tokens))

@@ -22,6 +22,12 @@ ASSUMED_FETCH_SPEEDUP = 10.0
 # The cost of sharing a worker with one other sequence, in tokens of work. Each of the two makes the other's steps
 # longer by about one token's work, so over an answer of 256 tokens they lose 2 * 256 tokens' time together.
 SHARING_TOKENS = 512
+# Each step also reads the KV of every token of every sequence, and reading about 500 of them takes as long as one
+# token's work. Over an answer of 256 tokens, each token of either sequence's context costs the other this much work.
+CONTEXT_WEIGHT = 0.5
+
+# A request that does not fit has to wait for answers to end. An answer takes about as long as this much work.
+ROOM_WAIT_TOKENS = 50_000
 
 # Fetching a token stores it on a second worker, where it evicts another token. This is roughly the chance that the
 # evicted token would have been used again, and so has to be recomputed.
@@ -34,6 +40,10 @@ class Worker(Protocol):
     slot: int
     queued_tokens: int
     num_sequences: int
+    max_running: int
+    context_tokens: int
+    spare_pages: int
+    cached_pages: int
     compute_rate: float | None
     fetch_rate: float | None
 
@@ -68,6 +78,7 @@ class MatchedPrompt(Struct, frozen=True):
     num_tokens: int
     block_size: int
     matches: Matches
+    num_pages: int  # what the prompt takes in a worker's pool
 
 
 class Placement(Struct, Generic[W], frozen=True):
@@ -78,6 +89,7 @@ class Placement(Struct, Generic[W], frozen=True):
     num_local: int  # prompt tokens that the worker has cached
     num_to_compute: int
     source: W | None  # the peer to fetch from, for the tokens that are neither cached nor computed
+    has_room: bool = True  # whether it can start without waiting for other requests to end
 
 
 def place(
@@ -106,7 +118,7 @@ def place(
     def predict(worker: W) -> float:
         num_local = candidates[worker]
         num_fetched = max(0, num_at_source - num_local)
-        queue = worker.queued_tokens + (worker.num_sequences * SHARING_TOKENS if generates else 0)
+        queue = worker.queued_tokens + (_sharing_tokens(prompt, worker, num_local) if generates else 0)
         return (
             queue / (worker.compute_rate or compute_rate)
             + num_fetched * fetch_seconds
@@ -116,7 +128,27 @@ def place(
     best = min(candidates, key=predict)
     num_local = candidates[best]
     num_to_compute = prompt.num_tokens - max(num_local, num_at_source)
-    return Placement(best, predict(best), num_local, num_to_compute, source if num_at_source > num_local else None)
+    source = source if num_at_source > num_local else None
+    return Placement(best, predict(best), num_local, num_to_compute, source, not _room_wait(prompt, best, num_local))
+
+
+def _sharing_tokens(prompt: MatchedPrompt, worker: Worker, num_local: int) -> float:
+    """What it costs to generate beside a worker's other sequences, in tokens of work."""
+    context_tokens = worker.context_tokens + worker.num_sequences * prompt.num_tokens
+    sharing = worker.num_sequences * SHARING_TOKENS + context_tokens * CONTEXT_WEIGHT
+    return sharing + _room_wait(prompt, worker, num_local)
+
+
+def _room_wait(prompt: MatchedPrompt, worker: Worker, num_local: int) -> int:
+    """How long the prompt would wait for a running place and for memory, in tokens of work."""
+    if not worker.num_sequences:
+        return 0
+    # If more of the prompt is there than all idle blocks could hold, running sequences share the rest, at no cost.
+    num_shared = max(0, prompt.num_pages * num_local // prompt.num_tokens - worker.cached_pages)
+    num_missing = prompt.num_pages - num_shared - worker.spare_pages
+    if num_missing <= 0 and worker.num_sequences < worker.max_running:
+        return 0
+    return ROOM_WAIT_TOKENS + max(0, num_missing) * prompt.block_size
 
 
 def _candidates(prompt: MatchedPrompt, group: Group[W], turn: int) -> dict[W, int]:

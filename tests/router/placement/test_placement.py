@@ -1,25 +1,33 @@
 import random
 from array import array
+from itertools import permutations
+
+from msgspec.structs import replace
 
 from baton_router.fleet.affinity import Affinity
-from baton_router.fleet.view import FleetView, WorkerState
+from baton_router.fleet.view import FleetView
+from baton_router.fleet.worker_state import WorkerState
 from baton_router.placement.planner import RoutePlanner
 from baton_router.placement.scoring import Group, MatchedPrompt, place
-from baton_shared.messages import CacheFormat, Serving, Status
+from baton_shared.capabilities import CAPABILITIES
+from baton_shared.messages import BlockCounts, CacheFormat, Serving, StartRequest, Status
+from baton_shared.sampling import ReasoningBudget, Sampling
 
 BLOCK = 64
 
 
 def make_worker(slot, role="generation", weights="w", **status):
     worker = WorkerState(f"{role}-{slot}", role, slot)
-    worker.serving = Serving(CacheFormat(weights, "float32", BLOCK, ()), 8192, 30)
+    worker.update_serving(Serving(CacheFormat(weights, "float32", BLOCK, ()), 8192, 30, version_of="one model"))
     worker.update_status(Status("ready", **{"compute_rate": 1000.0, "fetch_rate": 20_000.0} | status))
     return worker
 
 
 def placed(workers, matches, turn=0, computes=True, generates=False):
     group = Group(workers)
-    return place(MatchedPrompt(100 * BLOCK, BLOCK, matches), group, group, turn, computes=computes, generates=generates)
+    return place(
+        MatchedPrompt(100 * BLOCK, BLOCK, matches, 101), group, group, turn, computes=computes, generates=generates
+    )
 
 
 def test_the_longest_match_wins_among_idle_workers():
@@ -134,3 +142,51 @@ def test_a_worker_that_refused_a_prompt_is_no_source_for_it():
     planner.expect(route := planner.route(), route.generation)
     planner.avoid(route.generation.worker)
     assert planner.route().generation.num_to_compute == 200
+
+
+def test_generation_goes_to_the_worker_with_shorter_contexts():
+    workers = [make_worker(0, running=3, context_tokens=200_000), make_worker(1, running=4, context_tokens=4000)]
+    assert placed(workers, [], computes=False, generates=True).worker.slot == 1
+
+
+def test_a_prefix_that_running_sequences_share_needs_no_room():
+    worker = make_worker(0, running=3, blocks=BlockCounts(total=120, free=20, active=100))
+    assert [placed([worker], matches, generates=True).has_room for matches in ([], [(90, 1)])] == [False, True]
+
+
+def test_a_request_goes_only_to_workers_that_know_its_fields():
+    view, (old, old_context, new) = FleetView(), [make_worker(0), make_worker(1, "context"), make_worker(2, running=50)]
+    new.update_serving(replace(new.serving, capabilities=CAPABILITIES))
+
+    def route(**sampling):
+        planner = RoutePlanner(view, bytes(32), array("I", range(200)), 0, may_skip_context=False)
+        sampling = Sampling(max_tokens=9, **sampling)
+        planner.request = StartRequest(request_id="", phase="both", prompt=b"", outputs={}, sampling=sampling, root=b"")
+        return (route := planner.route()) and (route.mode, route.generation.worker)
+
+    budget = ReasoningBudget(5, (), (7,))
+    view.regroup([old, old_context, new])
+    assert [route(top_k=3), route(reasoning_budget=budget)] == [("split", old), ("alone", new)]
+    view.regroup([old, old_context])
+    assert route(reasoning_budget=budget) is None
+
+
+def test_routers_agree_on_the_weights_whatever_the_order_of_their_workers():
+    claims = [("first", None, 1), ("stray", None, 2), ("third", "second", 3), ("second", "FIRST", 4), ("x", "stray", 5)]
+    workers = [make_worker(slot, weights=weights) for slot, (weights, _, _) in enumerate(claims)]
+    for worker, (_, version_of, since) in zip(workers, claims, strict=True):
+        worker.update_serving(replace(worker.serving, version_of=version_of, since=since))
+    for order in permutations(workers):
+        (view := FleetView()).regroup(order)
+        assert {cohort.format.weights for cohort in view.cohorts} == {"first", "second", "third"}
+
+    workers[0].status = None  # A worker that is out of reach does not let another model in.
+    (view := FleetView()).regroup(workers[:2])
+    assert view.cohorts == []
+
+
+def test_noise_is_not_served_while_real_weights_load():
+    view, loading = FleetView(), WorkerState("loading", "generation", 1)
+    loading.update_status(Status(loads_real_weights=True))
+    view.regroup([make_worker(0, weights="simulated"), loading])
+    assert view.cohorts == []

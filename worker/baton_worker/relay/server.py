@@ -2,29 +2,34 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from baton_shared.capabilities import StrictDecoder
 from baton_shared.messages import (
     MAX_MESSAGE_BYTES,
     STATUS_SECONDS,
     Command,
     Failed,
-    Frame,
+    Heartbeat,
     Open,
     Question,
     Serving,
     Status,
+    Waiting,
     differences,
 )
-from baton_shared.signing import Receiver, Replies, SignatureError
+from baton_shared.signing import Receiver, SignatureError
 from baton_worker import metrics
 from baton_worker.relay.admission import Admission
+from baton_worker.relay.connection import Connection
 from baton_worker.relay.outbox import Outbox
-from baton_worker.relay.status import status_of
+from baton_worker.relay.status import WaitingRequests, serving_of, status_of
+from baton_worker.settings import WorkerSettings
 from baton_worker.transfer import tcp
 
 log = logging.getLogger(__name__)
@@ -32,17 +37,19 @@ log = logging.getLogger(__name__)
 _OPEN_SECONDS = 10.0
 _TICK_SECONDS = STATUS_SECONDS / 5  # how soon a router hears of load that other routers have caused
 
-_COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-_QUESTIONS: msgspec.msgpack.Decoder[Question] = msgspec.msgpack.Decoder(Question)
+_QUESTIONS: StrictDecoder[Question] = StrictDecoder(Question)
 
 
 class Server:
     """It answers while the model still loads, so that routers can show the worker as starting."""
 
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(self, receiver: Receiver, settings: WorkerSettings) -> None:
         self._receiver = receiver
         self._admission: Admission | None = None
-        self._outboxes: set[Outbox] = set()
+        self._settings = settings
+        self._serving: Serving | None = None
+        self._waiting = WaitingRequests()
+        self._connections: dict[Outbox, Connection] = {}
         self.app = web.Application(client_max_size=MAX_MESSAGE_BYTES)
         self.app.add_routes(
             [
@@ -56,82 +63,79 @@ class Server:
 
     def open(self, admission: Admission) -> None:
         self._admission = admission
-        for outbox in self._outboxes:
-            self._introduce(outbox)
+        self._announce(serving_of(admission.engine, self._settings, since=time.time()))
 
     def status(self) -> Status:
-        return status_of(self._admission) if self._admission else Status()
+        if self._admission and self._serving:
+            return status_of(self._admission, self._serving)
+        return Status(loads_real_weights=not (self._settings.simulate or self._settings.random_weights))
 
     def report(self) -> None:
         """Send every router the status now."""
-        for outbox in self._outboxes:
+        for outbox in self._connections:
             outbox.has_news.set()
 
     async def keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             if self._admission:
-                self._admission.engine.executor.watchdog.tick(_TICK_SECONDS)
+                engine = self._admission.engine
+                engine.executor.watchdog.tick(_TICK_SECONDS)
+                for request in self._waiting.tick(engine, _TICK_SECONDS):
+                    if (connection := self._connections.get(request.outbox)) and connection.moves_waiting_requests:
+                        request.outbox.notify(Waiting(request.start.request_id))
             status = self.status()
-            for outbox in self._outboxes:
-                outbox.quiet_seconds += _TICK_SECONDS
-                if status != outbox.last_status or outbox.quiet_seconds >= STATUS_SECONDS:
-                    outbox.has_news.set()
+            for connection in self._connections.values():
+                connection.tick(_TICK_SECONDS, status)
 
     @property
     def _is_stalled(self) -> bool:
         return self._admission is not None and self._admission.engine.executor.watchdog.is_stalled
 
-    def _introduce(self, outbox: Outbox) -> None:
-        outbox.has_news.set()
-        if self._admission:
-            engine = self._admission.engine
-            outbox.notify(Serving(engine.format, engine.runner.max_model_len, engine.leases.seconds))
+    def _announce(self, serving: Serving) -> None:
+        self._serving = serving
+        for outbox in self._connections:
+            outbox.notify(serving)
 
     async def _relay(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False, timeout=1.0)
         await socket.prepare(request)
-        outbox = Outbox()
-        sender = None
         try:
             first = await socket.receive(_OPEN_SECONDS)
-            if first.type not in (WSMsgType.BINARY, WSMsgType.TEXT):
-                return socket
-            body, replies = self._receiver.open_question(first.data if first.type is WSMsgType.BINARY else b"")
-            msgspec.msgpack.decode(body, type=Open)
-            self._outboxes.add(outbox)
-            self._introduce(outbox)
-            sender = asyncio.create_task(self._send(socket, outbox, replies))
-            async for message in socket:
-                command = _COMMANDS.decode(
-                    self._receiver.open(message.data if message.type is WSMsgType.BINARY else b"")
-                )
-                if self._admission:
-                    self._admission.handle(command, outbox)
-                else:
-                    outbox.notify(Failed(command.request_id, 503, "The worker is starting."))
+            if first.type in (WSMsgType.BINARY, WSMsgType.TEXT):
+                body, replies = self._receiver.open_question(first.data if first.type is WSMsgType.BINARY else b"")
+                await self._serve(Connection(socket, msgspec.msgpack.decode(body, type=Open), replies))
         except (SignatureError, msgspec.DecodeError) as error:
             # Nothing in a refused envelope can be believed, so there is no request to answer.
             await socket.close(code=WSCloseCode.POLICY_VIOLATION, message=_refuse(request, error).encode())
         except TimeoutError:
-            await socket.close()
-        finally:
-            self._outboxes.discard(outbox)
-            if sender:
-                sender.cancel()
-            if self._admission:
-                self._admission.hang_up(outbox)
+            await socket.close(message=b"the router was silent")
         return socket
 
-    async def _send(self, socket: web.WebSocketResponse, outbox: Outbox, replies: Replies) -> None:
-        while await outbox.has_news.wait() and not self._is_stalled:
-            outbox.last_status, outbox.quiet_seconds = self.status(), 0.0
-            body = msgspec.msgpack.encode(Frame(outbox.last_status, *outbox.take()))
-            try:
-                await socket.send_bytes(body + replies.mac(body))
-            except ConnectionError:
-                return
-        await socket.close(code=WSCloseCode.TRY_AGAIN_LATER, message=b"a step hangs")
+    async def _serve(self, connection: Connection) -> None:
+        outbox = connection.outbox
+        self._connections[outbox] = connection
+        outbox.has_news.set()
+        if self._serving:
+            outbox.notify(self._serving)
+        sender = asyncio.create_task(connection.send(self.status, lambda: self._is_stalled))
+        try:
+            await connection.receive(self._receiver, self._handle)
+        finally:
+            del self._connections[outbox]
+            sender.cancel()
+            if self._admission:
+                self._admission.hang_up(outbox)
+
+    def _handle(self, command: Command | Heartbeat, outbox: Outbox) -> None:
+        if isinstance(command, Heartbeat):
+            # The worker takes over its model's seniority, which so outlasts the workers that first served it.
+            if self._serving and command.since is not None and command.since < self._serving.since:
+                self._announce(msgspec.structs.replace(self._serving, since=command.since))
+        elif self._admission:
+            self._admission.handle(command, outbox)
+        else:
+            outbox.notify(Failed(command.request_id, 503, "The worker is starting."))
 
     async def _blocks(self, request: web.Request) -> web.StreamResponse:
         try:
