@@ -9,6 +9,7 @@ from baton_shared.errors import RequestError
 MAX_COUNTED_TOKENS = 1_000_000
 # Each prompt carries its own copy of `logit_bias` to its workers. This is more than any one vocabulary.
 MAX_BIASES = 300_000
+MAX_REPEATED_TOKENS = 4_000_000  # of prompts, over all the choices that repeat them
 # Both of these count each token's own logprob and its alternatives, over all choices.
 MAX_PROMPT_LOGPROBS = 1_000_000
 MAX_UNSTREAMED_LOGPROBS = 4_000_000
@@ -22,8 +23,14 @@ def check_biases(request: ParsedRequest, num_prompts: int) -> None:
         )
 
 
-def check_prompt_logprobs(request: ParsedRequest, prompts: Sequence[Sized]) -> None:
-    if request.score_prompt and sum(map(len, prompts)) * _logprobs_per_position(request) > MAX_PROMPT_LOGPROBS:
+def check_listed_prompts(request: ParsedRequest, prompts: Sequence[Sized]) -> None:
+    """Refuse a request whose reply would list too much of its prompts."""
+    num_tokens = sum(map(len, prompts))
+    if request.repeats_prompt and num_tokens * request.num_choices > MAX_REPEATED_TOKENS:
+        raise RequestError(
+            f"The choices would repeat more than {MAX_REPEATED_TOKENS} prompt tokens. Ask for fewer.", param="n"
+        )
+    if request.score_prompt and num_tokens * _logprobs_per_position(request) > MAX_PROMPT_LOGPROBS:
         raise RequestError(
             f"The reply would list more than {MAX_PROMPT_LOGPROBS} logprobs of prompt tokens. "
             "Ask for fewer top logprobs, or for fewer prompts or choices.",

@@ -67,6 +67,7 @@ class ParsedRequest(Struct, kw_only=True):
     constraints: Constraints = Constraints()
     num_logprobs: int | None = None
     score_prompt: bool = False
+    repeats_prompt: bool = False  # each choice of the reply holds its prompt, as text or as ids
     is_streamed: bool = False
     skip_special_tokens: bool = True  # leave special tokens out of the reply's text
     include_stop_string: bool = False  # end the reply's text after a stop string, and not before it

@@ -140,6 +140,7 @@ class IntakeService:
         Everything that can make the request invalid is checked before any prompt is dispatched.
         """
         options = request.options
+        request.stops = request.stops or self._defaults.stop_strings
         num_prompts = len(request.source.prompts) if isinstance(request.source, RawPrompts) else 1
         if options.logit_bias:
             limits.check_biases(request, num_prompts)
@@ -149,7 +150,7 @@ class IntakeService:
         chat, prompts = await self._render(request.source, info, options.cache_salt, self.max_model_len)
         info.render_seconds = time.perf_counter() - began
         rooms = [limits.room_for_logprobs(request, num_prompts, self._room_after(prompt)) for prompt in prompts]
-        limits.check_prompt_logprobs(request, prompts)
+        limits.check_listed_prompts(request, prompts)
         template = self.renderer.template_source(chat.controls) if chat else ""
         plan = ReplyPlan(request.constraints, self.renderer.tokenizer, template, chat, prompts[0])
         grammar = await run_in_thread(info.tenant, plan.grammar) if plan.constrained else None

@@ -1,9 +1,14 @@
+import asyncio
+import base64
+import json
+from pathlib import Path
+
 import openai
 import pytest
 
 from baton_shared.signing import Keyring
-from tests.fleet import free_port
-from tests.router.apis.scripted import RESPONSES, scripted_router
+from tests.fleet import RedisServer, free_port
+from tests.router.apis.scripted import HELLO, RESPONSES, WEATHER, qwen_call, scripted_router, tools_for
 
 ALICE, BOB = {"x-api-key": "alice"}, {"x-api-key": "bob"}
 
@@ -112,3 +117,84 @@ async def test_without_redis_answers_still_come_and_say_that_they_are_not_stored
         response = await router.accepted(RESPONSES)
         assert (response["status"], response["store"]) == ("completed", False)
         await router.refused(RESPONSES, 503, previous_response_id=response["id"])
+
+
+async def test_a_record_of_the_first_release_still_opens(router):
+    """The file holds what Redis held after the first release had answered one request."""
+    old = json.loads((Path(__file__).parent / "stored_response_v1.json").read_text())
+    await router.redis.mset({name: base64.b64decode(value) for name, value in old["strings"].items()})
+    for name, entries in old["lists"].items():
+        await router.redis.rpush(name, *entries)
+    assert (await router.openai.responses.retrieve(old["id"])).output_text == "Hi there."
+    await router.accepted(RESPONSES, input="More", previous_response_id=old["id"])
+    assert [each["content"] for each in router.rendered.chat.messages] == ["An old question", "Hi there.", "More"]
+    await router.openai.responses.delete(old["id"])
+    assert await status_of(router, old) == 404
+
+
+def references(response):
+    return [{"type": "item_reference", "id": item["id"]} for item in response["output"]]
+
+
+async def test_references_stand_for_the_items_that_they_name(serve, router):
+    router.fleet.say(f"<think>Hm.</think>One moment.{qwen_call('get_weather', city='Oslo')}")
+    tools, other = tools_for(RESPONSES, WEATHER), await serve()
+    first = await router.accepted(RESPONSES, tools=tools, top_logprobs=1)
+    result = {"type": "function_call_output", "call_id": first["output"][-1]["call_id"], "output": "21"}
+    bare = [{"id": item["id"]} for item in first["output"]]
+    for items in (first["output"], references(first), bare):
+        await other.accepted(RESPONSES, tools=tools, input=[*HELLO, *items, result])
+    assert len({rendered.prompt.tobytes() for rendered in other.fleet.rendered_requests}) == 1
+    assert all(each in other.prompt for each in ("Hm.", "One moment.", "Oslo"))
+
+
+async def test_an_item_belongs_to_its_tenant_and_is_deleted_with_its_response(serve):
+    router = await serve(api_key=("alice", "bob"))
+    response = await router.accepted(RESPONSES, headers=ALICE)
+    items = [*HELLO, *references(response), *HELLO]
+    assert (await router.refused(RESPONSES, 404, headers=BOB, input=items))["param"] == "input[1].id"
+    await router.accepted(RESPONSES, headers=ALICE, input=items)
+    await router.http.delete(f"{router.url}{RESPONSES}/{response['id']}", headers=ALICE)
+    await router.refused(RESPONSES, 404, headers=ALICE, input=items)
+
+
+async def test_items_outlast_their_response_and_count_toward_the_size_of_a_body(serve):
+    router = await serve(response_store_bytes=8000, max_body_bytes=8000)
+    first, *_ = [await router.accepted(RESPONSES, input="x" * 2000) for _ in range(4)]
+    assert await status_of(router, first) == 404
+    await router.accepted(RESPONSES, input=[*references(first), *HELLO])
+    await router.refused(RESPONSES, 413, input=references(first) * 80)
+
+
+async def test_more_requests_at_once_than_redis_has_connections_are_all_stored_and_continued(router):
+    router.redis.connection_pool.max_connections = 20
+    finish = router.fleet.interruptions[0] = asyncio.Event()
+    requests = asyncio.gather(*(router.accepted(RESPONSES) for _ in range(90)))
+    while len(router.fleet.rendered_requests) < 90:
+        await asyncio.sleep(0.01)
+    await router.redis.client_pause(300)  # so that all of them need a connection at the same time
+    finish.set()
+    responses = await requests
+    assert all(response["store"] for response in responses)
+    await router.redis.client_pause(300)
+    await asyncio.gather(*(router.accepted(RESPONSES, previous_response_id=each["id"]) for each in responses))
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "allkeys-lru"])
+async def test_responses_leave_room_in_a_small_redis_and_the_log_says_why(tmp_path, caplog, policy):
+    server, keys = RedisServer(tmp_path), tuple("abcdef")
+    server.start()
+    try:
+        async with scripted_router(server.url, api_key=keys) as router:
+            await router.redis.config_set("maxmemory", 4 * 2**20, "maxmemory-policy", policy)
+            await router.redis.set("heartbeat", 1)
+            stored = {}
+            for key in keys:
+                fields = {"headers": {"x-api-key": key}, "metadata": {"padding": "x" * 100_000}}
+                stored[key] = [(await router.accepted(RESPONSES, **fields))["store"] for _ in range(15)]
+            assert all(stored["a"]) and stored["b"][0] and not any(stored["f"])
+            assert await router.redis.get("heartbeat") and await router.redis.set("hints", b"x" * 100_000)
+            assert (await router.redis.info("stats"))["evicted_keys"] == 0
+    finally:
+        server.kill()
+    assert caplog.text.count("maxmemory") == 1

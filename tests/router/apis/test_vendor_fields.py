@@ -56,9 +56,7 @@ HARMLESS = {
     "The model sees all of the input and all tools, and an input that does not fit is an error": """
         truncation defer_loading BetaClearToolUses20250919EditParam BetaThinkingTurnsParam ToolSearchToolParam
     """,
-    "The tool is left out, and the reply's list of tools says so": """
-        WebSearchToolParam WebSearchPreviewToolParam ImageGeneration
-    """,
+    "The tool is left out, and the reply's list of tools says so": "WebSearchToolParam WebSearchPreviewToolParam",
 }
 HARMLESS_NAMES = frozenset(" ".join(HARMLESS.values()).split())
 

@@ -24,7 +24,7 @@ async def create(http: HttpRequest) -> web.StreamResponse:
     model = service.served_name(body.model)
     request = await info.compute(adapt, body)
     output_type: OutputType = RequestOutput
-    if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
+    if request.repeats_prompt or request.score_prompt:
 
         async def list_in_thread(output: RequestOutput, index: int) -> PromptListing:
             return await run_in_thread(info.tenant, list_prompt, service, body, output, index)

@@ -27,6 +27,7 @@ def adapt(body: CompletionsBody) -> ParsedRequest:
         raise RequestError("max_tokens may be 0 only with echo or prompt_logprobs.", param="max_tokens")
     request = body.request_for_choices(_prompts(body), 1 if body.max_tokens == 0 else body.max_tokens)
     request.score_prompt |= body.scores_echo()
+    request.repeats_prompt = bool(body.echo or body.return_token_ids)
     return request
 
 

@@ -14,9 +14,9 @@ from baton_shared.errors import RequestError
 # A custom tool takes free text. To the model it is a function of one string.
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
-# Codex offers these without being asked to, so they are left out and not refused. Only OpenAI can search the web or
-# draw, and a search for tools has nothing to find, since the model sees deferred tools from the start.
-_LEFT_OUT = re.compile(r"web_search(_preview)?(_\d{4}_\d\d_\d\d)?|image_generation|tool_search")
+# Codex offers its searches without being asked to, so they are left out and not refused. Only OpenAI can search the
+# web, and the model needs no search for deferred tools, since it sees them from the start.
+_LEFT_OUT = re.compile(r"web_search(_preview)?(_\d{4}_\d\d_\d\d)?|tool_search")
 
 
 class _Grammar(Struct):
