@@ -21,6 +21,7 @@ from baton_shared.sampling import Sampling
 from baton_shared.signing import Keyring
 from baton_worker.cache.kinds import Attention
 from baton_worker.cache.pool import Pool
+from baton_worker.cache.prompt import Prompt
 from baton_worker.engine.scheduler import Scheduler
 from baton_worker.engine.sequence import Sequence
 from baton_worker.engine.step import Result
@@ -39,7 +40,7 @@ def stepper(num_blocks: int) -> Callable[[], None]:
     """Steps of 32 sequences, 1,000 tokens in and 100 out, in a full cache: each new block evicts one."""
     pool = Pool([Attention(block_size=BLOCK)], num_blocks)
     for _ in range(num_blocks):
-        pool.release(pool.commit(pool.allocate(0), RANDOM.randbytes(32 + 4 * BLOCK), b""))
+        pool.release(pool.commit(pool.allocate(0), RANDOM.randbytes(32 + 4 * BLOCK)))
     scheduler = Scheduler(pool, WorkerSettings(model="none"))
     system = _tokens(500)
 
@@ -47,7 +48,7 @@ def stepper(num_blocks: int) -> Callable[[], None]:
         if len(scheduler.running) + len(scheduler.waiting) < 32:
             prompt, sampling = (system + _tokens(500)).tobytes(), Sampling(max_tokens=100)
             start = StartRequest(request_id="", phase="both", prompt=prompt, outputs={}, sampling=sampling, root=ROOT)
-            scheduler.add(Sequence(pool, start, 0, []))
+            scheduler.add(Sequence(pool, start, Prompt(ROOT, prompt, BLOCK), 0, []))
         plan = scheduler.schedule()
         for sequence, _ in scheduler.record(plan, [Result(1 if span.draw else None) for span in plan.step.spans]):
             if sequence.finish_reason():

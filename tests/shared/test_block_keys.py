@@ -4,7 +4,7 @@ from array import array
 from hashlib import sha256
 from itertools import takewhile
 
-from baton_shared.block_keys import Chain, root_key
+from baton_shared.block_keys import Branch, Chain, root_key
 from baton_shared.signing import Key
 
 ROOT = bytes(range(32))
@@ -33,3 +33,12 @@ def test_shared_blocks_are_those_of_the_common_prefix():
         common = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))) // 4
         chains = [Chain(ROOT, array("I", tokens), 4) for tokens in (one, other)]
         assert chains[0].shared_blocks(chains[1], 2, len(one) // 4) == (common if common >= 2 else 0)
+
+
+def test_a_branch_has_the_keys_and_paths_of_a_chain_of_its_tokens():
+    tokens = array("I", range(23))
+    whole = Chain(ROOT, tokens, 4)
+    for length in range(len(tokens) + 1):
+        branch = Branch(Chain(ROOT, tokens[:length], 4), tokens)
+        assert [branch.path(index, 22) for index in range(6)] == [whole.path(index, 22) for index in range(6)]
+        assert branch.hints() == whole.hints()

@@ -23,7 +23,7 @@ COMPUTED_TOKENS = _counter("computed_tokens", "Tokens that went through the mode
 PULLED_BLOCKS = _counter("pulled_blocks", "Blocks that came from another worker.")
 COPIED_BLOCKS = _counter("copied_blocks", "Those of them that were copied straight out of its memory.")
 FAILED_PULLS = _counter("failed_pulls", "Pulls that ended early, so that the rest was recomputed.")
-PREEMPTIONS = _counter("preemptions", "Sequences that gave up their blocks for want of room.")
+PREEMPTIONS = _counter("preemptions", "Sequences that gave up their blocks, for want of room or for another tenant.")
 SIGNATURE_REFUSALS = _counter("signature_refusals", "Envelopes that were refused.", "reason")
 for _reason in get_args(Reason):  # from zero, so that the first refusal shows as an increase
     SIGNATURE_REFUSALS.labels(_reason)

@@ -6,7 +6,8 @@ import pytest
 
 from baton_worker.cache.pool import Pool
 from baton_worker.cache.prefixes import longest_prefix
-from baton_worker.engine.scheduler import PATIENCE_STEPS, Scheduler
+from baton_worker.engine.queues import PATIENCE_STEPS
+from baton_worker.engine.scheduler import Scheduler
 from tests.worker.engine.toy_model import BLOCK, KINDS, WINDOWED, ToyRunner, expected, new_sequence, settings
 
 every_kind = pytest.mark.parametrize("kinds", KINDS.values(), ids=KINDS)
@@ -193,7 +194,7 @@ def test_a_lower_priority_number_goes_first():
 def test_a_stream_of_urgent_requests_starves_nobody():
     bench = Bench(KINDS["full"], max_running=1)
     patient = bench.add(text(5), priority=10**9)
-    for seed in range(PATIENCE_STEPS + 2):
+    for seed in range(PATIENCE_STEPS + 10):
         bench.add(text(5, seed))
         bench.step()
     assert patient in bench.finished

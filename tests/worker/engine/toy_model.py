@@ -11,6 +11,7 @@ import msgspec
 from baton_shared.messages import StartRequest
 from baton_shared.sampling import Logprobs, Sampling
 from baton_worker.cache.kinds import Attention, Recurrent
+from baton_worker.cache.prompt import Prompt
 from baton_worker.engine.sequence import Sequence
 from baton_worker.engine.step import Result
 from baton_worker.settings import WorkerSettings
@@ -35,12 +36,11 @@ def settings(**changes):
     return WorkerSettings(model="toy", **{"step_tokens": 16} | changes)
 
 
-def new_sequence(pool, prompt, max_tokens=1, output=(), *, sampling=None, **start):
+def new_sequence(pool, prompt, max_tokens=1, output=(), *, sampling=None, shared=None, **start):
     sampling = Sampling(max_tokens=max_tokens, **sampling or {})
     start = {"request_id": str(next(_IDS)), "phase": "both", "root": bytes(32)} | start
-    return Sequence(
-        pool, StartRequest(prompt=array("I", prompt).tobytes(), outputs={}, sampling=sampling, **start), 0, output
-    )
+    start = StartRequest(prompt=array("I", prompt).tobytes(), outputs={}, sampling=sampling, **start)
+    return Sequence(pool, start, shared or Prompt(start.root, start.prompt, BLOCK), 0, output)
 
 
 def _first_visible(kind, position):

@@ -8,6 +8,8 @@ from baton_shared.block_keys import Chain
 from baton_worker.cache.pool import Pool
 from baton_worker.cache.tree import Block
 
+Found = dict[tuple[int, int], Block | None]  # By kind and index. A block that the cache lacks is None.
+
 
 class BlockTable:
     """Between steps, the table holds exactly the blocks that the sequence needs to continue from `num_computed` tokens.
@@ -27,25 +29,29 @@ class BlockTable:
         self._tables = [np.zeros((0, kind.num_pages), np.int32) for kind in pool.kinds]
         self._pinned: list[Block] = []  # Blocks that are held only because a running step still reads them.
 
-    def resume(self, num_tokens: int) -> list[tuple[int, int]] | None:
-        """Take the blocks that are needed to continue from `num_tokens` tokens.
+    def find(self, num_tokens: int) -> Found:
+        """Look up the blocks that are needed to continue from `num_tokens` tokens."""
+        return {
+            (kind, index): tree.find(self.chain.path(index, num_tokens))
+            for kind, tree in enumerate(self._pool.trees)
+            for index in self._pool.kinds[kind].needed(num_tokens)
+        }
+
+    def pages_to_take(self, found: Found) -> int:
+        """How many available pages `resume` would make active."""
+        kinds = self._pool.kinds
+        return sum(kinds[kind].num_pages for (kind, _), block in found.items() if not block or not block.refs)
+
+    def resume(self, num_tokens: int, found: Found) -> list[tuple[int, int]]:
+        """Take the blocks that were just found for `num_tokens` tokens. The caller has checked that there is room.
 
         Those that the cache lacks are allocated empty, and their kinds and indexes are returned for the caller to fill.
-        If there is no room, this takes nothing and returns None.
         """
         pool = self._pool
-        found = {
-            (kind, index): tree.find(self.chain.path(index, num_tokens))
-            for kind, tree in enumerate(pool.trees)
-            for index in pool.kinds[kind].needed(num_tokens)
-        }
-        growth = sum(pool.kinds[kind].num_pages for (kind, _), block in found.items() if not block or not block.refs)
-        if growth > pool.num_available:
-            return None
         for cached in filter(None, found.values()):  # These come first, so that allocating cannot evict them.
             pool.acquire(cached)
         for (kind, index), block in found.items():
-            self._put(kind, index, block or pool.allocate(kind))
+            self._put(kind, index, block or pool.allocate(kind, self.tenant))
         self.num_computed = num_tokens
         return [place for place, block in found.items() if block is None]
 
@@ -56,7 +62,7 @@ class BlockTable:
         """Put a block into the prefix cache, with as many of its tokens as are computed."""
         block = self._blocks[kind][index]
         if self.may_commit and block.path is None:
-            self._put(kind, index, self._pool.commit(block, self.chain.path(index, self.num_computed), self.tenant))
+            self._put(kind, index, self._pool.commit(block, self.chain.path(index, self.num_computed)))
 
     def commit_last(self) -> None:
         """Commit each kind's last block, even if it is only partly filled. The sequence will not write it again."""
@@ -98,7 +104,7 @@ class BlockTable:
                 del self._blocks[number][(start - 1) // size]
                 self._put(number, written[0], base if _is_private(base) else self._copy(base, copies))
             for index in written[base is not None :]:
-                self._put(number, index, pool.allocate(number))
+                self._put(number, index, pool.allocate(number, self.tenant))
         return [table[: ceil_div(end, size)] for table in self._tables]
 
     def advance(self, end: int, is_followed: bool) -> None:
@@ -125,12 +131,12 @@ class BlockTable:
         """Release every block. The last goes first, so that a prompt's end is evicted before its beginning."""
         self._unpin()
         for blocks in self._blocks:
-            while blocks:
-                self._pool.release(blocks.popitem()[1])
+            self._pool.release_all(reversed(blocks.values()))
+            blocks.clear()
         self.num_computed = 0
 
     def _copy(self, source: Block, copies: list[tuple[int, int]]) -> Block:
-        copy = self._pool.allocate(source.kind)
+        copy = self._pool.allocate(source.kind, self.tenant)
         copies.extend(zip(source.pages, copy.pages, strict=True))
         self._pinned.append(source)
         return copy

@@ -12,9 +12,9 @@ from baton_worker.engine.step import Pages
 class Block(Struct, eq=False, gc=False):
     kind: int
     pages: Pages
+    tenant: bytes
     refs: int = 1
     path: bytes | None = None  # Set while the block is in the cache. It is never written during that time.
-    tenant: bytes = b""
 
 
 class Tree:

@@ -15,6 +15,7 @@ Launch = Future[list[Result]]
 class StepExecutor:
     def __init__(self, runner: Runner, thread: Executor) -> None:
         self.rate = Rate()
+        self.last_step_seconds = 0.0
         self.watchdog = Watchdog()
         self._runner = runner
         self._thread = thread
@@ -30,7 +31,7 @@ class StepExecutor:
         try:
             results = await asyncio.wrap_future(launch)
         finally:
-            seconds = clock.now() - began
+            seconds = self.last_step_seconds = clock.now() - began
             self.watchdog.end(seconds)
         num_tokens = sum(len(span.token_ids) for span in step.spans)
         metrics.COMPUTED_TOKENS.inc(num_tokens)

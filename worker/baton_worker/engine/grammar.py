@@ -11,11 +11,17 @@ from tokenizers import Tokenizer
 
 from baton_shared.errors import RequestError
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error repeats the grammar and the output
+MAX_STATES = 250_000  # of a grammar's lexer, which makes them as masks need them
+
+Mask = NDArray[np.int32]
+
+
+class TooManyStatesError(RequestError):
+    """The lexer has reached the limit that its grammar was compiled with."""
 
 
 class Matcher:
-    """One choice's place in a grammar. Only one thread at a time may use it."""
+    """One choice's place in a grammar. Copies share a lexer, so only one thread at a time may use any of them."""
 
     def __init__(self, matcher: LLMatcher, vocab_size: int, end_of_text_ids: frozenset[int]) -> None:
         self._matcher = matcher
@@ -30,7 +36,7 @@ class Matcher:
         # llguidance fails on an end-of-text token that follows a complete grammar, though it allows that token.
         self._matcher.consume_tokens([token_id for token_id in token_ids if token_id not in self._end_of_text_ids])
 
-    def allowed(self) -> NDArray[np.int32]:
+    def allowed(self) -> Mask:
         """Bit `id % 32` of word `id // 32` for each token. End-of-text is allowed wherever the output may end."""
         mask = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.int32)
         _raise_if_failed(self._matcher)
@@ -47,9 +53,11 @@ class Grammars:
         self._index: LLTokenizer | None = None
         self._index_lock = threading.Lock()
 
-    def compile(self, grammar: str) -> Matcher:
+    def compile(self, grammar: str, max_states: int = MAX_STATES) -> Matcher:
         """A matcher at the grammar's start. This may take a second, so call it in a thread."""
-        matcher = LLMatcher(self._token_index(), grammar, log_level=0, limits=_LIMITS)
+        # A verbose error would repeat the grammar and the output.
+        limits = LLParserLimits(max_lexer_states=max_states, verbose_errors=False)
+        matcher = LLMatcher(self._token_index(), grammar, log_level=0, limits=limits)
         _raise_if_failed(matcher)
         return Matcher(matcher, self._vocab_size, self._end_of_text_ids)
 
@@ -72,4 +80,5 @@ class Grammars:
 def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
         reason = matcher.get_error().partition("\n")[0][:300]
-        raise RequestError(f"The schema cannot be enforced: {reason}. Simplify it.")
+        error = TooManyStatesError if "too many states" in reason else RequestError
+        raise error(f"The schema cannot be enforced: {reason}. Simplify it.")

@@ -10,7 +10,9 @@ from baton_shared.errors import RequestError
 from baton_shared.messages import CacheFormat, Failed, Source, StartRequest
 from baton_worker import metrics
 from baton_worker.cache.pool import Pool
+from baton_worker.cache.prompt import Prompt
 from baton_worker.engine.executor import StepExecutor
+from baton_worker.engine.masks import Masks
 from baton_worker.engine.request import EngineRequest
 from baton_worker.engine.scheduler import Plan, Scheduler
 from baton_worker.engine.sequence import Sequence, SequenceStatus
@@ -29,13 +31,14 @@ MAX_FAILED_STEPS = 10
 
 
 class Engine:
-    """All of its state belongs to the event loop. Only `Runner.run` happens in another thread."""
+    """All of its state belongs to the event loop. Only `Runner.run` and the masks happen in other threads."""
 
     def __init__(self, runner: Runner, thread: Executor, peers: Transport, settings: WorkerSettings) -> None:
         self.runner = runner
         epochs = runner.shared.epochs if runner.shared else None
         self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
         self.requests: dict[str, EngineRequest] = {}
+        self.num_unsubmitted = 0  # The open choices of the requests that the scheduler does not have yet.
         block_bytes = tuple(runner.block_bytes(kind) for kind in range(len(runner.kinds)))
         self.format = CacheFormat(runner.weights, runner.dtype, runner.kinds[0].block_size, block_bytes)
         self.puller = BlockPuller(runner, self.scheduler, peers, self.format)
@@ -44,10 +47,12 @@ class Engine:
         self._num_failed_steps = 0
         self._has_work = asyncio.Event()
         self.leases = Leases(settings.lease_seconds, self._has_work.set)
+        self.masks = Masks(self._has_work.set, self.fail)
         self._pulls: dict[Sequence, asyncio.Task[None]] = {}
 
     def admit(self, start: StartRequest, outbox: Outbox) -> EngineRequest:
         request = self.requests[start.request_id] = EngineRequest(start, outbox)
+        self.num_unsubmitted += len(request.choices)
         return request
 
     def prefetch(self, request: EngineRequest, source: Source, awaited: str) -> None:
@@ -64,19 +69,22 @@ class Engine:
         """
         request.end_prefetch()
         request.waiting_since = clock.now()
+        self.num_unsubmitted -= len(request.choices)
         request.choices &= outputs.keys()
+        pool, start = self.scheduler.pool, request.start
+        prompt = Prompt(start.root, start.prompt, self.format.block_size)
         for choice in sorted(request.choices):
-            sequence = request.sequences[choice] = Sequence(self.scheduler.pool, request.start, choice, outputs[choice])
+            sequence = request.sequences[choice] = Sequence(pool, start, prompt, choice, outputs[choice])
             sequence.block_table.may_commit = request.may_commit
             if source:
                 sequence.source = source
-                sequence.num_at_source = len(sequence.token_ids) - 1 if num_at_source is None else num_at_source
-            self.scheduler.add(sequence)
+                sequence.num_at_source = sequence.num_tokens - 1 if num_at_source is None else num_at_source
             if request.grammar:
-                request.matchers[choice] = request.grammar.copy()
-                request.matchers[choice].consume(outputs[choice])
-        if not request.choices:
-            self.requests.pop(request.start.request_id).end()
+                self.masks.request(request.grammar, sequence)
+        if request.choices:
+            self.scheduler.add(*request.sequences.values())
+        else:
+            self._end(request)
         self._has_work.set()
 
     def stop(self, request_id: str, choice: int) -> None:
@@ -106,6 +114,7 @@ class Engine:
 
     async def run(self) -> None:
         while True:
+            await self.masks.wait_briefly(self.executor.last_step_seconds)
             self._has_work.clear()
             self.provider.note_progress()
             num_preemptions = self.scheduler.num_preemptions
@@ -115,9 +124,12 @@ class Engine:
                 self._has_work.set()
             for sequence in plan.admitted:
                 self._begin(self.requests[sequence.request_id], sequence)
+            self.masks.share_memory()
             if plan.sequences:
                 await self._step(plan)
-            elif self.scheduler.waiting and self.leases:  # Only leased blocks keep the waiting sequences out.
+            elif self.scheduler.starter.is_due:  # The round was cut short, so that other tasks get a turn.
+                await asyncio.sleep(0)
+            elif self.scheduler.waiting and self.scheduler.starter.lacks_room and self.leases:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._has_work.wait(), GRACE_SECONDS / 4)
                 self.leases.revoke_oldest()
@@ -137,7 +149,6 @@ class Engine:
 
         The model's thread runs such a step while the event loop still records the results of the step before it.
         """
-        self._apply_grammars(first)
         plan: Plan | None = first
         launch = self.executor.launch(first.step)
         while plan:
@@ -160,14 +171,6 @@ class Engine:
             self.provider.note_progress()
             plan, launch = ahead, next_launch
 
-    def _apply_grammars(self, plan: Plan) -> None:
-        for sequence, span in zip(plan.sequences, plan.step.spans, strict=True):
-            if span.draw and sequence.sampling.grammar and (request := self.requests.get(sequence.request_id)):
-                try:
-                    span.draw.allowed = request.matchers[sequence.choice].allowed()
-                except RequestError as error:
-                    self.fail(sequence.request_id, error)
-
     def _emit(self, request: EngineRequest, sequence: Sequence, result: Result) -> None:
         request_id, output = sequence.request_id, request.report(sequence, result.logprobs)
         if output.finish_reason:
@@ -177,13 +180,20 @@ class Engine:
             self.scheduler.detach(sequence)
             self.leases.grant(request_id, request.outbox, sequence.block_table)
         elif request.grammar:
-            request.matchers[sequence.choice].consume([output.token_id])
+            self.masks.request(request.grammar, sequence)
 
     def _close(self, request: EngineRequest, choice: int) -> Sequence | None:
+        if choice in request.choices and not request.sequences:
+            self.num_unsubmitted -= 1
         request.choices.discard(choice)
         if not request.choices:
-            self.requests.pop(request.start.request_id).end()
+            self._end(request)
         return request.sequences.pop(choice, None)
+
+    def _end(self, request: EngineRequest) -> None:
+        self.requests.pop(request.start.request_id).end()
+        if request.grammar:
+            self.masks.release(request.grammar)
 
     async def _pull(self, request: EngineRequest, sequence: Sequence) -> None:
         assert sequence.source

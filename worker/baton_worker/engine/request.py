@@ -7,7 +7,7 @@ from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.messages import Reuse, StartRequest, TokenOutput
 from baton_shared.request_log import log_request, milliseconds
 from baton_shared.sampling import Logprobs
-from baton_worker.engine.grammar import Matcher
+from baton_worker.engine.masks import RequestGrammar
 from baton_worker.engine.sequence import Sequence
 from baton_worker.relay.outbox import Outbox
 
@@ -18,8 +18,7 @@ class EngineRequest:
         self.outbox = outbox
         self.choices = set(start.outputs)  # The choices that have not ended.
         self.sequences: dict[int, Sequence] = {}  # One for each open choice, once the request is submitted.
-        self.grammar: Matcher | None = None
-        self.matchers: dict[int, Matcher] = {}
+        self.grammar: RequestGrammar | None = None
         self.may_commit = True  # Whether its blocks may enter the cache. A reset of the cache ends that.
         self.preparation: asyncio.Task[None] | None = None
         self.prefetch: asyncio.Task[None] | None = None
@@ -42,7 +41,8 @@ class EngineRequest:
         elif num_cached < self._reuse.num_cached_tokens:
             self._reuse.num_cached_tokens = num_cached
             self.outbox.notify(Reuse(request_id, num_cached))
-        output = TokenOutput(request_id, sequence.choice, sequence.token_ids[-1], sequence.finish_reason(), logprobs)
+        token_id = sequence.token_ids.output[-1]
+        output = TokenOutput(request_id, sequence.choice, token_id, sequence.finish_reason(), logprobs)
         self.outbox.output(output)
         self._num_output_tokens += 1
         return output

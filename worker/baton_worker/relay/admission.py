@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from array import array
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -27,7 +28,9 @@ from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.rendering.renderer import Renderer
 from baton_worker import metrics
 from baton_worker.engine.grammar import Grammars
+from baton_worker.engine.lanes import Lanes
 from baton_worker.engine.loop import Engine
+from baton_worker.engine.masks import RequestGrammar
 from baton_worker.engine.request import EngineRequest
 from baton_worker.relay.outbox import Outbox
 from baton_worker.settings import WorkerSettings
@@ -44,6 +47,7 @@ class Admission:
         self.is_draining = False
         self._renderer = renderer
         self._grammars = grammars
+        self._lanes = Lanes("admission")
         self._num_places = settings.max_running + settings.max_waiting
 
     def handle(self, command: Command, outbox: Outbox) -> None:
@@ -131,10 +135,14 @@ class Admission:
         """The slow part of admission. The request may be cancelled at any await."""
         start = request.start
         try:
-            if start.chat:
-                await self._render_again(start)
-            if start.sampling.grammar:
-                request.grammar = await asyncio.to_thread(self._grammars.compile, start.sampling.grammar)
+            if start.chat and not await self._lanes.run(start.tenant, partial(self._renders_the_same, start)):
+                metrics.RENDER_MISMATCHES.inc()
+                raise RequestError("The worker renders this chat to other tokens than the router does.", status=409)
+            if text := start.sampling.grammar:
+                grammar = RequestGrammar(self._grammars, text, start.tenant, request.sequences.values())
+                await self._lanes.run(start.tenant, grammar.check)
+                request.grammar = grammar
+                self.engine.masks.adopt(grammar)
             request.outbox.notify(Accepted(start.request_id))
             if start.phase != "generation":
                 num_at_source = await self.engine.puller.count_tokens_at(start.source, start) if start.source else 0
@@ -145,8 +153,6 @@ class Admission:
             log.exception("Request %s could not be taken in", start.request_id)
             self.engine.fail(start.request_id, RequestError("The worker failed on this request.", status=500))
 
-    async def _render_again(self, start: StartRequest) -> None:
+    def _renders_the_same(self, start: StartRequest) -> bool:
         chat = msgspec.json.decode(start.chat, type=Chat)
-        if await asyncio.to_thread(self._renderer.render, chat, start.tenant.hex()) != array("I", start.prompt):
-            metrics.RENDER_MISMATCHES.inc()
-            raise RequestError("The worker renders this chat to other tokens than the router does.", status=409)
+        return self._renderer.render(chat, start.tenant.hex()) == array("I", start.prompt)

@@ -13,6 +13,7 @@ from baton_shared.messages import PoolQuery, PrefixQuery, Pull, Question
 from baton_worker.cache.prefixes import longest_prefix
 from baton_worker.cache.tree import Tree
 from baton_worker.engine.scheduler import Scheduler
+from baton_worker.engine.starter import find_leader
 from baton_worker.engine.step import Runner
 from baton_worker.transfer.shared_memory import Place
 
@@ -53,7 +54,7 @@ class BlockProvider:
             num_tokens = longest_prefix(scheduler.pool, chain, limit)
             # A waiting sequence that has a source will not compute its prompt, so there is no use in waiting for it.
             computing = scheduler.running + [sequence for sequence in scheduler.waiting if not sequence.source]
-            leader = scheduler.find_leader(chain, num_tokens, limit, computing)
+            leader = find_leader(chain, num_tokens, limit, computing)
             if leader is None:
                 yield msgspec.msgpack.encode(num_tokens)
                 return

@@ -86,10 +86,10 @@ class BlockPuller:
         async with aclosing(self._deliveries(source, pull)) as deliveries:
             async for num_arrived, fill in deliveries:
                 num_that_fit = min(num_arrived, pool.num_available // pool.kinds[0].num_pages)
-                blocks = [pool.allocate(0) for _ in range(num_that_fit)]
+                blocks = [pool.allocate(0, tenant) for _ in range(num_that_fit)]
                 try:
                     num_good = fill(blocks) if blocks else 0
-                    blocks[:num_good] = [pool.commit(one, next(arriving), tenant) for one in blocks[:num_good]]
+                    blocks[:num_good] = [pool.commit(one, next(arriving)) for one in blocks[:num_good]]
                 finally:
                     for block in blocks:
                         pool.release(block)
