@@ -118,7 +118,7 @@ def test_a_prompt_that_waits_for_room_does_not_hold_up_another_tenant():
 
 def test_a_prompt_beyond_its_tenants_share_gets_in_beside_endless_traffic():
     bench = Bench(FULL, num_pages=100)
-    for step in range(PATIENCE_STEPS + 100):
+    for step in range(PATIENCE_STEPS + 200):
         bench.add(text(8, step), 10, **B)
         if step == 20:
             large = bench.add(text(340), **A)

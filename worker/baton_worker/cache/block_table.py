@@ -115,7 +115,8 @@ class BlockTable:
         """
         start, size = self.num_computed, self.chain.block_size
         self.num_computed = end
-        self._unpin()
+        if self._pinned:
+            self._unpin()
         for number, (kind, blocks) in enumerate(zip(self._pool.kinds, self._blocks, strict=True)):
             if kind.divisible:
                 for index in range(start // size, end // size):
@@ -124,7 +125,7 @@ class BlockTable:
                     self.commit(number, index)
             elif end in self.snapshots:
                 self.commit(number, end // size - 1)
-            for index in range(next(iter(blocks)), kind.needed(end).start):
+            for index in range(next(iter(blocks)), kind.first_needed(end)):
                 self._pool.release(blocks.pop(index))
 
     def release(self) -> None:

@@ -23,7 +23,10 @@ class Attention(Struct, frozen=True, tag=True, kw_only=True):
 
     def needed(self, num_computed: int) -> range:
         """The blocks that a sequence needs to continue from `num_computed` tokens."""
-        return self.written(max(0, num_computed - self.window + 1) if self.window else 0, num_computed)
+        return range(self.first_needed(num_computed), ceil_div(num_computed, self.block_size))
+
+    def first_needed(self, num_computed: int) -> int:
+        return max(0, num_computed - self.window + 1) // self.block_size if self.window else 0
 
     def written(self, start: int, end: int) -> range:
         """The blocks that a step writes when it computes the tokens from `start` to `end`."""
@@ -46,6 +49,9 @@ class Recurrent(Struct, frozen=True, tag=True, kw_only=True):
 
     def needed(self, num_computed: int) -> range:
         return self.written(0, num_computed)
+
+    def first_needed(self, num_computed: int) -> int:
+        return self.needed(num_computed).start
 
     def written(self, start: int, end: int) -> range:
         stop = ceil_div(end, self.block_size)

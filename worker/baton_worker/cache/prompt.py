@@ -44,4 +44,6 @@ class TokenIds(Sequence[int]):
         start, stop, stride = index.indices(length)
         if stride != 1:
             return self[:][index]
+        if border <= start <= stop:
+            return self.output[start - border : stop - border]
         return self._prompt[start:stop] + self.output[max(0, start - border) : max(0, stop - border)]

@@ -15,7 +15,7 @@ _MAX_BLOCKS_PER_ROUND = 2048
 
 
 class Starter:
-    """In a round, the tenant with the fewest running sequences always has the next turn.
+    """In a round, the tenant with the fewest running sequences has the next turn.
 
     A tenant's sequences start in order of rank. One that waits for room holds up those behind it, or else a large one
     might never get in.
@@ -50,12 +50,12 @@ class Starter:
         """Returns the sequences that have started."""
         self._begin_round()
         started: list[Sequence] = []
-        turns = [_turn(tenant) for tenant in self._queues.tenants.values() if tenant.waiting]
+        turns = [self._turn(tenant) for tenant in self._queues.tenants.values() if tenant.waiting]
         heapify(turns)
         while turns and self._num_blocks_looked_up < _MAX_BLOCKS_PER_ROUND:
             tenant = heappop(turns)[-1]
             if self._take_turn(tenant, started) and tenant.waiting:
-                heappush(turns, _turn(tenant))
+                heappush(turns, self._turn(tenant))
         self._queues.has_changed |= bool(turns)
         return started
 
@@ -68,6 +68,12 @@ class Starter:
         self._reserved = {tenant: sum(map(self._pages_to_come, tenant.running)) for tenant in tenants}
         self._num_reserved = sum(self._reserved.values())
         self._rivals = [tenant for tenant in tenants if self._may_preempt and _spare_sequence(tenant)]
+
+    def _turn(self, tenant: TenantQueue) -> tuple[bool, bool, float, tuple[int, int], TenantQueue]:
+        """The lowest goes first. Those that lack room lead, so that no other tenant takes what they are waiting for."""
+        is_starving = tenant.is_starving(self._queues.num_steps)
+        places = len(tenant.running) / tenant.share.weight
+        return not is_starving, not tenant.is_owed_room, places, tenant.last_turn, tenant
 
     def _take_turn(self, tenant: TenantQueue, started: list[Sequence]) -> bool:
         """Try to start a tenant's next sequence. False if the tenant can start nothing more in this round."""
@@ -185,10 +191,6 @@ def find_leader(chain: Chain, num_cached: int, limit: int, among: Iterable[Seque
                 other.block_table.snapshots.add(num_shared)
                 return leader
     return None
-
-
-def _turn(tenant: TenantQueue) -> tuple[bool, float, tuple[int, int], TenantQueue]:
-    return not tenant.is_owed_room, len(tenant.running) / tenant.share.weight, tenant.last_turn, tenant
 
 
 def _spare_sequence(tenant: TenantQueue) -> Sequence | None:
