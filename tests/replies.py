@@ -3,12 +3,13 @@
 import json
 import re
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from baton_router.constraints.requested import Constraints
-from baton_router.output.events import Reasoning, Text, ToolCall
+from baton_router.output.events import Arguments, CallStart, Reasoning, Text
 from baton_router.output.plan import ReplyPlan
 from baton_shared.rendering.chat import Chat, Controls
 from baton_worker.engine.grammar import Grammars
@@ -30,6 +31,40 @@ GRANITE_3 = """
 {%- if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif -%}
 {#- After reasoning, the answer is in <response></response>. -#}
 """
+# These two are ours as well, and print calls as Kimi K2 and MiniMax M2 do.
+KIMI = """
+{%- if tools %}<|im_system|>tool_declare<|im_middle|>{{ tools | tojson }}<|im_end|>{% endif -%}
+{%- for message in messages -%}
+<|im_{{ message.role }}|>{{ message.role }}<|im_middle|>
+{%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif -%}
+{{ message.content }}
+{%- for call in message.tool_calls or [] -%}
+{{ "<|tool_calls_section_begin|>" if loop.first }}<|tool_call_begin|>functions.{{ call.function.name }}:0
+{{- "<|tool_call_argument_begin|>" }}{{ call.function.arguments | tojson }}<|tool_call_end|>
+{{- "<|tool_calls_section_end|>" if loop.last }}
+{%- endfor -%}
+<|im_end|>
+{%- endfor -%}
+{%- if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif -%}
+"""
+MINIMAX = """
+{%- if tools %}<tools>{{ tools | tojson }}</tools>{% endif -%}
+{%- for message in messages -%}
+{{ "<|im_start|>" ~ message.role ~ "\\n" }}
+{%- if message.reasoning_content %}{{ "<think>\\n" ~ message.reasoning_content ~ "\\n</think>\\n\\n" }}{% endif -%}
+{{ message.content }}
+{%- for call in message.tool_calls or [] -%}
+{{ "\\n<minimax:tool_call>\\n" if loop.first }}<invoke name="{{ call.function.name }}">{{ "\\n" }}
+{%- for key, value in call.function.arguments.items() -%}
+<parameter name="{{ key }}">{{ value if value is string else value | tojson }}</parameter>{{ "\\n" }}
+{%- endfor -%}
+</invoke>{{ "\\n" }}{{ "</minimax:tool_call>" if loop.last }}
+{%- endfor -%}
+<|im_end|>
+{%- endfor -%}
+{%- if add_generation_prompt %}{{ "<|im_start|>assistant\\n" }}{% endif -%}
+"""
+_OURS = {"granite3": GRANITE_3, "kimi": KIMI, "minimax": MINIMAX}
 _TURN_ENDS = [EOS, "<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<|tool_response>", "<turn|>", "</assistant>"]
 _TURN_ENDS += ["<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"]
 
@@ -48,11 +83,11 @@ def _source(name):
     if name.startswith("dsml_"):  # trl lacks DeepSeek V3.2 and V4, which differ from V4.1 in the names of these tags
         source = real_template("deepseekv4_1_flash").replace(" calls>", f"{name.removeprefix('dsml_')}>")
         return re.sub(r" (invoke|parameter)(?=>| name=)", r"\1", source)
-    return GRANITE_3 if name == "granite3" else real_template(name)
+    return _OURS.get(name) or (name if "{%" in name else real_template(name))
 
 
 class Model:
-    """A template with a small tokenizer. `tokens` says what its markers are: "usual", "special" or "spelled"."""
+    """A template, by name or source, with a small tokenizer. Its markers are "usual", "special" or "spelled" tokens."""
 
     def __init__(self, name, tokens):
         self.source = _source(name)
@@ -122,10 +157,11 @@ class Model:
     def walk(self, plan, matcher, rng):
         """A reply drawn at random under the masks, decoded as the router does."""
         matcher, token_ids, wanted = matcher.copy(), [], []
+        spellings = _SPELLINGS + ["</param>"] * 3 * ("</param>" in self.source)
         while len(token_ids) < 5000:
             allowed = self.allowed(matcher)
             if not wanted and rng.random() < 0.3:  # a marker is seldom spelled by chance
-                wanted = self.encode(_SPELLINGS[rng.integers(len(_SPELLINGS))])
+                wanted = self.encode(spellings[rng.integers(len(spellings))])
             if self.eos in allowed and rng.random() < 0.3:
                 token_id = self.eos
             elif wanted and wanted[0] in allowed:
@@ -161,12 +197,26 @@ def model(name, tokens="usual"):
     return Model(name, tokens)
 
 
-def parse(plan, pieces):
-    """The reasoning, the text and the calls of a reply."""
+def parse_raw(plan, pieces, **ending):
+    """The reasoning, the text and the calls of a reply. Each call's arguments are the text that a client gets."""
     parser = plan.parser()
     if parser is None:
         return "", "".join(pieces), []
-    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
-    assert all(event.text for event in events if not isinstance(event, ToolCall))
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(**ending)
+    calls = []
+    for before, event in pairwise([None, *events]):
+        if isinstance(event, CallStart):
+            calls.append((event.name, []))
+        else:
+            assert event.text
+        if isinstance(event, Arguments):
+            assert isinstance(before, CallStart | Arguments)
+            calls[-1][1].append(event.text)
     reasoning, text = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text))
-    return reasoning, text, [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, ToolCall)]
+    return reasoning, text, [(name, "".join(arguments)) for name, arguments in calls]
+
+
+def parse(plan, pieces):
+    """Like `parse_raw`, for a reply whose calls are whole."""
+    reasoning, text, calls = parse_raw(plan, pieces)
+    return reasoning, text, [(name, json.loads(arguments)) for name, arguments in calls]

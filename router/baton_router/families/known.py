@@ -1,63 +1,23 @@
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 """How each family of models writes reasoning and tool calls, and how to recognize it by its chat template."""
 
-import json
-import re
-from typing import Any
-
 from msgspec.structs import replace
 
 from baton_router.families.syntax import CallSyntax, Family, PairSyntax, ReasoningSyntax
 
 NAME = r"""[^\s<>\[\]{}()"\\]+"""  # a tool's name, as any family can write it
-_NAMED = rf"(?P<name>(?>{NAME}))"
-_AS_CALL = {"name": "{name}", "arguments": "{content}"}
+TAG_KEY = r'[^<>"\n]+'  # an argument's name, in the families that write it in a tag
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
-_TAG_KEY = r'[^<>"\n]+'
-
-_JSON_STRING = re.compile(r'(?P<quote>")[^"\\]*(?:\\.?[^"\\]*)*(?P<end>")?', re.DOTALL)
-_PYTHON_STRING = re.compile(r"""(?P<quote>["'])(?:\\.?|(?!(?P=quote))[^\\])*(?P<end>(?P=quote))?""", re.DOTALL)
-_ESCAPED_BREAKS = str.maketrans({"\n": r"\n", "\r": r"\r", "\t": r"\t"})
-
-
-def _escaped(strings: re.Pattern[str]) -> dict[str, Any]:
-    """The `CallSyntax` fields for reading quoted strings. They escape raw line breaks, which models often write."""
-    return {"strings": strings, "tidy": lambda text: strings.sub(lambda s: s[0].translate(_ESCAPED_BREAKS), text)}
-
-
-def _json(head: str | None = None, tail: str | None = None) -> dict[str, Any]:
-    """The `CallSyntax` fields for reading JSON.
-
-    Without `head`, the JSON holds whole calls. With it, `head` matches the tool's name, and the JSON is the arguments.
-    """
-    field: dict[str, Any] = {"content": "json"}
-    if head:
-        field |= {"open_pattern": rf"\A{head}", "transform": _AS_CALL}
-    if tail:
-        field["close_pattern"] = rf"{tail}\s*\Z"
-    return {"field": field, **_escaped(_JSON_STRING)}
-
-
-def _verbatim_string(quote: str, end: str) -> re.Pattern[str]:
-    return re.compile(rf"(?P<quote>{quote}).*?(?:(?P<end>{end})|\Z)", re.DOTALL)
-
-
-def _tags(head: str, tag: str, **content_args: Any) -> dict[str, Any]:
-    """A `CallSyntax.field` for arguments in tags. Stray text between tags matches without a key, so it is refused."""
-    return {
-        "open_pattern": rf"\A\s*{head}",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": rf"{tag}|\S", **content_args},
-        "transform": _AS_CALL,
-    }
-
 
 QWEN_JSON = CallSyntax(
     name="Qwen JSON",
     signs=("<tool_call>", "arguments", "<tools>"),
     opens=("<tool_call>",),
     close="</tool_call>",
-    **_json(),
+    heads=("<tool_call>",),
+    slips=("<tool_call> ```json", "<tool_call> [", "<tool_call> {"),
+    next_heads=(",", ""),
+    closers=("]", "```"),
     begin="<tool_call>",
     forms=(f"\n{_JSON_CALL}\n</tool_call>",),
     between="\n<tool_call>",
@@ -66,48 +26,43 @@ QWEN_JSON = CallSyntax(
 QWEN_XML = CallSyntax(
     name="Qwen XML",
     signs=("<tool_call>", "<function=", "<parameter="),
-    opens=("<tool_call>",),
+    opens=("<tool_call>", "<function="),
     close="</tool_call>",
-    strings=_verbatim_string("<parameter=", r"</parameter>(?=\s*(?:<parameter=|</function>))"),
-    field=_tags(
-        f"<function={_NAMED}>",
-        rf"<parameter=(?P<key>{_TAG_KEY})>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
-    )
-    | {"close_pattern": r"</function>\s*\Z"},
+    heads=("<tool_call> <function=NAME>",),
+    slips=("<function=NAME>", "<tool_call> <parameter=NAME>", "<tool_call>"),
+    closers=("</function>",),
     begin="<tool_call>",
     forms=("\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",),
     between="\n<tool_call>",
     pairs=PairSyntax(
-        key="<parameter=KEY>\n", key_pattern=_TAG_KEY, value="VALUE\n</parameter>\n", string="VALUE\n</parameter>\n"
+        key="<parameter=KEY>\n", key_pattern=TAG_KEY, value="VALUE\n</parameter>\n", string="VALUE\n</parameter>\n"
     ),
 )
 
 
 def _glm(sign: str, gap: str) -> CallSyntax:
-    value_end = r"</arg_value>(?=\s*(?:<arg_key>|\Z))"
     value = f"VALUE</arg_value>{gap}"
     return CallSyntax(
         name="GLM",
         signs=("<tool_call>", sign),
         opens=("<tool_call>",),
         close="</tool_call>",
-        strings=_verbatim_string("<arg_value>", value_end),
-        field=_tags(_NAMED, rf"<arg_key>(?P<key>{_TAG_KEY})</arg_key>\s*<arg_value>(?P<value>.*?){value_end}"),
+        heads=("<tool_call> NAME",),
+        slips=("<tool_call>",),
         begin="<tool_call>",
         forms=(f"NAME{gap}ARGUMENTS</tool_call>",),
         between=f"{gap}<tool_call>",
-        pairs=PairSyntax(
-            key=f"<arg_key>KEY</arg_key>{gap}<arg_value>", key_pattern=_TAG_KEY, value=value, string=value
-        ),
+        pairs=PairSyntax(key=f"<arg_key>KEY</arg_key>{gap}<arg_value>", key_pattern=TAG_KEY, value=value, string=value),
     )
 
 
 LLAMA = CallSyntax(
     name="Llama 3",
     signs=("<|start_header_id|>", '"parameters": '),
-    opens=("<|python_tag|>",),
+    opens=("<|python_tag|>", "<function="),
     close=None,
-    **_json(),
+    heads=("<|python_tag|>", "", "<function=NAME>", "<|python_tag|> <function=NAME>"),
+    closers=("</function>",),
     bare="parameters",
     forms=("ARGUMENTS", "<|python_tag|>ARGUMENTS"),
 )
@@ -117,8 +72,8 @@ MISTRAL = CallSyntax(
     signs=("[TOOL_CALLS]", "[ARGS]"),
     opens=("[TOOL_CALLS]",),
     close=None,
-    wrappers=("[CALL_ID]",),  # a special token that has to reach the parser, or the id would join the name
-    **_json(rf"\s*{_NAMED}(?:\[CALL_ID\]\w*)?\[ARGS\]"),
+    heads=("[TOOL_CALLS] NAME [ARGS]", "[TOOL_CALLS] NAME [CALL_ID] ANY_ID [ARGS]"),
+    slips=("[TOOL_CALLS] NAME",),
     begin="[TOOL_CALLS]",
     forms=("NAME[ARGS]ARGUMENTS",),
     between="[TOOL_CALLS]",
@@ -131,7 +86,9 @@ def _json_list(name: str, signs: tuple[str, ...], marker: str, gap: str = "") ->
         signs=signs,
         opens=(marker,),
         close=None,
-        **_json(),
+        heads=(f"{marker} [", marker),
+        next_heads=(",",),
+        closers=("]",),
         begin=f"{marker}{gap}[",
         forms=(_JSON_CALL,),
         between=", ",
@@ -145,7 +102,7 @@ DEEPSEEK_V3_1 = CallSyntax(
     opens=("<｜tool▁call▁begin｜>",),
     close="<｜tool▁call▁end｜>",
     wrappers=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
-    **_json(f"{_NAMED}<｜tool▁sep｜>"),
+    heads=("<｜tool▁call▁begin｜> NAME <｜tool▁sep｜>",),
     begin="<｜tool▁calls▁begin｜>",
     forms=("<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",),
     between="",
@@ -156,7 +113,9 @@ DEEPSEEK_V3 = replace(
     DEEPSEEK_V3_1,
     name="DeepSeek V3",
     signs=("<｜tool▁call▁begin｜>", "```json"),
-    **_json(rf"function<｜tool▁sep｜>{_NAMED}\s*```json", "```"),
+    heads=("<｜tool▁call▁begin｜> function <｜tool▁sep｜> NAME ```json",),
+    slips=("<｜tool▁call▁begin｜> function <｜tool▁sep｜> NAME", *DEEPSEEK_V3_1.heads),
+    closers=("```",),
     forms=("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",),
     between="\n",
 )
@@ -164,52 +123,64 @@ DEEPSEEK_V3 = replace(
 
 def _dsml(block: str, gap: str = "") -> CallSyntax:
     block, invoke, parameter = (f"｜DSML｜{gap}{tag}" for tag in (block, "invoke", "parameter"))
-    value_end = rf"</{parameter}>(?=\s*(?:<{parameter}|\Z))"
     return CallSyntax(
         name="DeepSeek DSML",
         signs=("｜DSML｜", f"{block.removeprefix('｜DSML｜')}>"),
         opens=(f"<{invoke}",),
         close=f"</{invoke}>",
         wrappers=(f"<{block}>", f"</{block}>"),
-        strings=_verbatim_string(f"<{parameter}", value_end),
-        field=_tags(
-            f'name="{_NAMED}">',
-            f'<{parameter} name="(?P<key>{_TAG_KEY})" string="(?P<string>true|false)">(?P<value>.*?){value_end}',
-            value_parser_by={"group": "string", "parsers": {"false": {"name": "json"}}},
-        ),
+        heads=(f'<{invoke} name="NAME">',),
         begin=f"<{block}>\n",
         forms=tuple(f'<{invoke} name="NAME">\nARGUMENTS{blank}</{invoke}>\n' for blank in ("", "\n")),
         between="",
         end=f"</{block}>",
         pairs=PairSyntax(
             key=f'<{parameter} name="KEY" string="',
-            key_pattern=_TAG_KEY,
+            key_pattern=TAG_KEY,
             value=f'false">VALUE</{parameter}>\n',
             string=f'true">VALUE</{parameter}>\n',
         ),
     )
 
 
-_GEMMA_QUOTE = re.escape('<|"|>')
-_GEMMA_KEY = r'[^{}\[\],:<>"]+'
-_GEMMA_PART = re.compile(
-    rf"{_GEMMA_QUOTE}(?P<string>.*?){_GEMMA_QUOTE}|(?<=[{{,])(?P<key>{_GEMMA_KEY}):|(?<=[:,\[])None\b", re.DOTALL
+_MINIMAX_VALUE = "VALUE</parameter>\n"
+
+MINIMAX = CallSyntax(
+    name="MiniMax",
+    signs=("<minimax:tool_call>",),
+    opens=("<invoke name=",),
+    close="</invoke>",
+    wrappers=("<minimax:tool_call>", "</minimax:tool_call>"),
+    heads=('<invoke name="NAME">',),
+    slips=("<invoke name=NAME>",),
+    begin="<minimax:tool_call>\n",
+    forms=('<invoke name="NAME">\nARGUMENTS</invoke>\n',),
+    between="",
+    end="</minimax:tool_call>",
+    pairs=PairSyntax(key='<parameter name="KEY">', key_pattern=TAG_KEY, value=_MINIMAX_VALUE, string=_MINIMAX_VALUE),
 )
 
-
-def _gemma_part_as_json(part: re.Match[str]) -> str:
-    # transformers' own options for this dialect refuse a key such as `-i`, and are quadratic in the strings.
-    return json.dumps(part["key"].strip()) + ":" if part["key"] else json.dumps(part["string"])
-
+KIMI = CallSyntax(
+    name="Kimi",
+    signs=("<|tool_call_begin|>", "<|tool_call_argument_begin|>"),
+    opens=("<|tool_call_begin|>",),
+    close="<|tool_call_end|>",
+    wrappers=tuple(f"<|tool_{calls}_section_{side}|>" for calls in ("calls", "call") for side in ("begin", "end")),
+    heads=("<|tool_call_begin|> NAME <|tool_call_argument_begin|>",),
+    slips=("<|tool_call_begin|> NAME",),
+    begin="<|tool_calls_section_begin|>",
+    forms=("<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
+    between="",
+    end="<|tool_calls_section_end|>",
+)
 
 GEMMA = CallSyntax(
     name="Gemma 4",
     signs=("<|tool_call>",),
     opens=("<|tool_call>",),
     close="<tool_call|>",
-    strings=_verbatim_string(_GEMMA_QUOTE, _GEMMA_QUOTE),
-    tidy=lambda text: _GEMMA_PART.sub(_gemma_part_as_json, text),
-    field={"open_pattern": rf"\A\s*call:{_NAMED}", "content": "json", "transform": _AS_CALL},
+    heads=("<|tool_call> call: NAME",),
+    slips=("<|tool_call> NAME",),
     begin="<|tool_call>",
     forms=("call:NAME{ARGUMENTS}<tool_call|>",),
     between="<|tool_call>",
@@ -228,33 +199,42 @@ GPT_OSS = CallSyntax(
     opens=(),  # a message's header decides
     close=None,  # <|call|> ends the reply
     wrappers=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
-    **_json(rf"to=functions\.{_NAMED}.*?<\|message\|>"),
+    heads=("to=functions.NAME",),
+    slips=("to=NAME",),
     forms=(
         "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
         " to=functions.NAME<|channel|>commentary json<|message|>ARGUMENTS",
     ),
 )
 
+KEYWORD_ARGUMENTS = PairSyntax(key="KEY=", key_pattern="[A-Za-z_][A-Za-z0-9_]*([-.][A-Za-z0-9_]+)*", separator=", ")
+
 LFM2 = CallSyntax(
     name="LFM2",
     signs=("List of tools: ",),
     opens=("<|tool_call_start|>",),
     close="<|tool_call_end|>",
-    **_escaped(_PYTHON_STRING),
-    field={"content": "python-call-list"},
+    heads=("<|tool_call_start|> [ NAME",),
+    slips=("<|tool_call_start|> NAME", "<|tool_call_start|> ["),
+    next_heads=(", NAME", ","),
+    closers=("]",),
     begin="<|tool_call_start|>[",
     forms=("NAME(ARGUMENTS)",),
     between=", ",
     end="]<|tool_call_end|>",
-    pairs=PairSyntax(key="KEY=", key_pattern="[A-Za-z_][A-Za-z0-9_]*([-.][A-Za-z0-9_]+)*", separator=", "),
+    pairs=KEYWORD_ARGUMENTS,
 )
 
 # Any model can be made to write this, so a forced call works even where the model's own syntax is not known.
-UNKNOWN = replace(LLAMA, name="unknown", signs=(), opens=(), bare="arguments", forms=("ARGUMENTS",))
+UNKNOWN = CallSyntax(
+    name="unknown", signs=(), opens=(), close=None, heads=("",), bare="arguments", forms=("ARGUMENTS",)
+)
 
 _CALL_SYNTAXES = (  # the first whose signs are all found applies
     GPT_OSS,
     GEMMA,
+    KIMI,
+    MINIMAX,
     _dsml("calls", gap=" "),
     _dsml("function_calls"),
     _dsml("tool_calls"),

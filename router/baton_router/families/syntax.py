@@ -1,9 +1,5 @@
 """The types that describe how a family of models writes reasoning and tool calls."""
 
-import re
-from collections.abc import Callable
-from typing import Any
-
 from msgspec import Struct
 
 
@@ -24,11 +20,16 @@ class PairSyntax(Struct, kw_only=True, frozen=True):
     string: str | None = None  # written as it is, with no escapes; None if strings are JSON too
     separator: str = ""
     nested: bool = False  # objects and arrays at any depth use this syntax, with sorted keys
+    verbatim: tuple[str, str] | None = None  # what may enclose a string inside its tag, as XML's CDATA does
 
     @property
     def untyped(self) -> bool:
         """Whether only the tool's schema can tell the string "1" from the number."""
         return self.string == self.value
+
+    @property
+    def in_tags(self) -> bool:
+        return self.string is not None and not self.nested
 
 
 class CallSyntax(Struct, kw_only=True, frozen=True):
@@ -37,13 +38,14 @@ class CallSyntax(Struct, kw_only=True, frozen=True):
     name: str
     signs: tuple[str, ...]  # a template has this syntax if its source contains all of these
 
-    # Reading. A call's text runs from an opening marker to a closing one that is outside its strings.
-    opens: tuple[str, ...]
-    close: str | None  # None: it runs to the next call or the end of the reply
+    # Reading. A call is a head, its arguments, and tails. Whitespace in a head stands for any whitespace, or for none.
+    opens: tuple[str, ...]  # the markers with which a head can begin
+    close: str | None  # the marker that ends a call or a list of calls
     wrappers: tuple[str, ...] = ()  # markers that enclose a series of calls
-    strings: re.Pattern[str]  # matches a string, with the groups `quote` and, if it is closed, `end`
-    tidy: Callable[[str], str] | None = None  # rewrites what transformers' parser would refuse
-    field: dict[str, Any]  # a field of a transformers response template that parses a call or a list of calls
+    heads: tuple[str, ...]  # a head without NAME is followed by a JSON object that holds the name and the arguments
+    slips: tuple[str, ...] = ()  # heads that models write by mistake; they count only for a tool that was offered
+    next_heads: tuple[str, ...] = ()  # the heads of the later calls in a list, which follow the arguments before them
+    closers: tuple[str, ...] = ()  # what may come between the arguments and `close`
     bare: str | None = None  # if a call may be just a JSON object with no marker, the key of its arguments
 
     # Writing: `begin`, then calls joined by `between`, then `end`. NAME and ARGUMENTS are placeholders.
@@ -52,6 +54,16 @@ class CallSyntax(Struct, kw_only=True, frozen=True):
     between: str | None = None  # None: the template can hold only one call in a turn
     end: str = ""
     pairs: PairSyntax | None = None  # None: the arguments are a JSON object
+
+    @property
+    def tails(self) -> tuple[str, ...]:
+        """What follows a call's arguments. A model may leave out any of it."""
+        return (*self.closers, self.close) if self.close else self.closers
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """The markers that show that a call is over, however it was written."""
+        return (*self.opens, *self.wrappers, *filter(None, [self.close]))
 
 
 class Family(Struct, frozen=True):
@@ -70,7 +82,7 @@ class Family(Struct, frozen=True):
     def spelling(self) -> str:
         """All the text that the syntax is made of. It is searched for the special tokens that the family uses."""
         calls, pairs = self.calls, self.calls.pairs
-        texts = [*self.markers, calls.begin, *calls.forms, calls.end]
+        texts = [*self.markers, calls.begin, *calls.forms, calls.between or "", calls.end, *calls.heads]
         if pairs:
             texts += [pairs.key, pairs.value, pairs.string or ""]
         return "\0".join(texts)

@@ -1,4 +1,4 @@
-"""The three kinds of event that a reply's text is parsed into."""
+"""The kinds of event that a reply's text is parsed into."""
 
 from msgspec import Struct
 
@@ -15,11 +15,19 @@ class Reasoning(Struct, frozen=True, gc=False):
     text: str
 
 
-class ToolCall(Struct, frozen=True, gc=False):
-    """A whole, well-formed call. Each API mints its own kind of id for it."""
+class CallStart(Struct, frozen=True, gc=False):
+    """A tool call begins. It lasts while `Arguments` follow. Each API mints its own kind of id for it."""
 
     name: str
-    arguments: str  # a JSON object
 
 
-Event = Text | Reasoning | ToolCall
+class Arguments(Struct, frozen=True, gc=False):
+    """The next piece of a call's arguments. Never empty.
+
+    The pieces join to a JSON object, unless the call is cut off or the model goes wrong in the middle of it.
+    """
+
+    text: str
+
+
+Event = Text | Reasoning | CallStart | Arguments

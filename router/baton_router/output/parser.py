@@ -1,19 +1,17 @@
 """Sorts one choice's text into reasoning, answer and tool calls as it arrives.
 
-This module finds where each call begins and ends, and transformers' parser then reads the complete call. That parser is
-not used to find calls, for two reasons: fed token by token, it copies the whole reply each time, and it mistakes a
-marker inside a string for the end of the call.
+This module finds where each call begins. A `CallReader` takes the text from there until the call is over.
 """
 
-import re
 from enum import Enum, auto
 
 from msgspec import Struct
 
 from baton_router.families.markers import Markers
 from baton_router.families.syntax import Family
-from baton_router.output.calls import CallReader, Tools
-from baton_router.output.events import Event, Reasoning, Text
+from baton_router.output.calls.reader import CallReader, Tools
+from baton_router.output.events import CallStart, Event, Reasoning, Text
+from baton_router.output.stops import StopStrings
 
 
 class ReplyStart(Enum):
@@ -29,12 +27,12 @@ class ReplyFormat(Struct, kw_only=True, frozen=True):
 
     family: Family
     markers: Markers
-    reader: CallReader
     start: ReplyStart
     prefilled: bool  # the prompt already holds some text of the part in which the reply starts
     tools: Tools  # empty if the reply is not to be searched for tool calls
     one_call: bool
-    is_json: bool  # a grammar makes the answer JSON, whose strings may spell any marker
+    is_constrained: bool  # a grammar rules out slips
+    limits_answer: bool  # the grammar gives the answer a form, such as JSON, in which it may spell any marker
 
 
 class ReplyParser:
@@ -43,21 +41,26 @@ class ReplyParser:
     Whitespace around the reasoning and around tool calls is dropped.
     """
 
-    def __init__(self, reply_format: ReplyFormat) -> None:
-        self.done = False  # only one call was allowed and it has been reported, so the rest is ignored
+    def __init__(self, reply_format: ReplyFormat, *, keeps_special: bool = False) -> None:
+        """Set `keeps_special` to leave in the text those special tokens that mean nothing where they stand."""
+        self.done = False  # a stop string or the only allowed call has ended the reply, so the rest is ignored
+        self.stops: StopStrings | None = None  # searched for in the answer from when they are set
         self._format = reply_format
         self._syntax = reply_format.family.calls
+        self._as_text = str if keeps_special else reply_format.markers.without_special
         self._events: list[Event] = []
         self._held = ""  # text that is held back because it may be the beginning of a marker
 
         self._kind: type[Text | Reasoning] = Reasoning if reply_format.start is ReplyStart.REASONING else Text
         self._has_text = reply_format.prefilled  # whether the current part has any text yet
         self._after_marker = self._has_reasoned = self._kind is Reasoning
-        self._space: list[str] = []  # trailing whitespace, which is held back until more text follows it
+        self._pending: list[str] = []  # trailing whitespace and drafts, which are held back until more text follows
 
-        self._call: list[str] | None = None  # inside a call: its opening marker and the pieces of text since
-        self._num_scanned = 0  # how many of those pieces have been scanned for strings
-        self._quote = ""  # the opening quote of a string that the scanned pieces have not closed
+        self._call: CallReader | None = None
+        self._opening = ""  # the text that opened that call
+        # A call inside the reasoning is a draft, unless the turn ends with it. These are the events of the drafts
+        # whose text is pending, or None if nothing but whitespace is.
+        self._drafts: list[Event] | None = None
 
     def feed(self, text: str) -> list[Event]:
         markers = self._format.markers
@@ -69,10 +72,22 @@ class ReplyParser:
         events, self._events = self._events, []
         return events
 
-    def finish(self) -> list[Event]:
-        self._on_pieces(self._format.markers.split_last(self._held))
-        if not self.done:
-            self._end_reply()
+    def finish(self, *, is_cut_off: bool = False) -> list[Event]:
+        """End the reply. Set `is_cut_off` if the length limit has ended it, and not the model."""
+        if not (is_cut_off and self._is_held_markup()):
+            self._on_pieces(self._format.markers.split_last(self._held))
+        if is_cut_off:
+            self._cut_off()
+        while self._call is not None and not self.done:
+            self._on_call_events(self._call.end())
+        if self._drafts and not self.done:
+            self._report_drafts(self._drafts)
+        if self.stops and self._pending and not (self._has_text or self._after_marker):
+            self._has_text = True  # the answer is only whitespace, which has not been searched yet
+            self._emit_text(self._take_pending())
+        self._end_part()
+        if self._pending and (self._has_text or not self._after_marker):
+            self._events.append(self._kind(self._take_pending()))
         return self._events
 
     def _on_pieces(self, pieces: list[str]) -> None:
@@ -80,139 +95,174 @@ class ReplyParser:
         for index, piece in enumerate(pieces):
             if self.done:
                 return
-            if index % 2 == 0 or (self._format.is_json and self._kind is Text and self._has_text):
+            if index % 2 == 0 or (self._format.limits_answer and self._kind is Text and self._has_text):
                 self._on_text(piece)
             else:
                 self._on_marker(piece)
 
     def _on_marker(self, marker: str) -> None:
-        syntax, reasoning = self._syntax, self._format.family.reasoning
+        reasoning = self._format.family.reasoning
+        is_reasoning_end = reasoning is not None and marker == reasoning.close
         if self._call is not None:
-            if (marker != syntax.close and marker not in syntax.opens) or self._is_in_string(self._call):
-                self._call.append(marker)
-            elif marker == syntax.close:
-                self._end_call(marker)
-            else:
-                self._end_call(None)
-                self._open_call(marker)
-        elif reasoning and marker == reasoning.close and (self._kind is Reasoning or not self._has_text):
+            if not (is_reasoning_end and self._kind is Reasoning):
+                self._on_call_events(self._call.feed(marker))
+                return
+            self._abandon_call(self._call)
+        if (is_reasoning_end or self._kind is Text) and self._stops_at(marker):
+            return
+        if is_reasoning_end and (self._kind is Reasoning or not self._has_text):
             self._begin(Text)
         elif reasoning and marker == reasoning.open and not self._has_text:
             self._has_reasoned = True
             self._begin(Reasoning)
-        elif self._kind is Text and self._format.tools and marker in syntax.opens:
+        elif self._format.tools and marker in self._syntax.opens:
             self._open_call(marker)
-        elif not self._is_wrapper(marker):
-            self._on_text(self._format.markers.without_special(marker))
-
-    def _is_wrapper(self, marker: str) -> bool:
-        reasoning = self._format.family.reasoning
-        if reasoning and self._has_reasoned and marker in reasoning.wrappers:
-            return True
-        return bool(self._format.tools) and marker in self._syntax.wrappers
+        elif self._format.tools and marker in self._syntax.wrappers:
+            if self._kind is Reasoning:
+                self._hold_draft(marker)
+        elif not (reasoning and self._has_reasoned and marker in reasoning.wrappers):
+            self._on_text(self._as_text(marker))
 
     def _on_text(self, text: str) -> None:
         if self._call is not None:
-            self._call.append(text)
+            self._on_call_events(self._call.feed(text))
         elif self._has_text or not self._begins_bare_call(text):
             self._emit_text(text)
         else:
-            self._open_call("", text)
+            space, brace, rest = text.partition("{")
+            self._emit_text(space)
+            self._open_call(brace)
+            self._on_text(rest)
 
     def _begins_bare_call(self, text: str) -> bool:
         return bool(self._syntax.bare and self._format.tools) and self._kind is Text and text.lstrip()[:1] == "{"
 
-    def _emit_text(self, text: str) -> None:
+    def _emit_text(self, text: str, *, is_searched: bool = False) -> None:
         """Emit text as reasoning or answer, but hold back its trailing whitespace."""
+        if self.stops and self._kind is Text and not is_searched:
+            text = self._before_stop(self.stops, text)
         visible = text.rstrip()
         if visible:
             trailing = text[len(visible) :]
-            if self._space:
-                visible = "".join(self._space) + visible
-                self._space.clear()
+            if self._pending:
+                visible = "".join(self._pending) + visible
+                self._pending.clear()
+                self._drafts = None
             if not self._has_text:
                 self._has_text = True
                 visible = visible.lstrip("\n") if self._after_marker else visible
             self._events.append(self._kind(visible))
             text = trailing
         if text:
-            self._space.append(text)
+            self._pending.append(text)
+
+    def _take_pending(self) -> str:
+        text, self._pending = "".join(self._pending), []
+        return text
+
+    def _before_stop(self, stops: StopStrings, text: str) -> str:
+        """The part of the answer's next text that is certain to come before any stop string."""
+        if not self._has_text:
+            if not text.strip():
+                return text  # this may yet turn out to be the whitespace around a marker
+            self._has_text = True
+            text = self._take_pending() + text
+            text = text.lstrip("\n") if self._after_marker else text
+        text = stops.add(text)
+        self.done = self.done or stops.found is not None
+        return text
+
+    def _stops_at(self, marker: str) -> bool:
+        """End the reply if the marker is a stop string."""
+        if self.stops is None or (rest := self.stops.stop_at(marker)) is None:
+            return False
+        self.done = True
+        self._release_drafts()
+        self._emit_text(self._as_text(rest), is_searched=True)
+        return True
 
     def _begin(self, kind: type[Text | Reasoning]) -> None:
+        self._end_part()
         self._kind, self._has_text, self._after_marker = kind, False, True
-        self._space.clear()
+        self._pending.clear()
 
-    def _open_call(self, marker: str, text: str = "") -> None:
-        self._call, self._num_scanned, self._quote = [marker, text], 1, ""
+    def _end_part(self) -> None:
+        """Emit what was held back in case it became a call or a stop string."""
+        self._release_drafts()
+        if self.stops:
+            self._emit_text(self.stops.end(), is_searched=True)
 
-    def _is_in_string(self, call: list[str]) -> bool:
-        """Whether the call's text so far ends inside a string.
+    def _open_call(self, opening: str) -> None:
+        reply_format = self._format
+        if self._kind is Text:
+            self._end_part()
+        else:
+            self._drafts = self._drafts or []
+        one_call = reply_format.one_call and self._kind is Text
+        self._opening = opening
+        self._call = CallReader(
+            self._syntax, reply_format.tools, one_call=one_call, is_exact=reply_format.is_constrained
+        )
+        self._on_call_events(self._call.feed(opening))
 
-        Only the new pieces are scanned, so that a string full of markers still takes linear time.
-        """
-        text = self._quote + "".join(call[self._num_scanned :])
-        self._num_scanned, self._quote = len(call), ""
-        for string in self._syntax.strings.finditer(text):
-            self._quote = "" if string["end"] else string["quote"]
-        return bool(self._quote)
-
-    def _end_call(self, close: str | None) -> None:
-        """Emit the call, or emit its text as ordinary text if it is malformed. `close` is None if it was not closed."""
-        assert self._call is not None
-        opening, text = self._call[0], "".join(self._call[1:])
-        self._call = None
-        is_whole = close is not None or self._syntax.close is None
-        tools = self._format.tools
-        calls = self._format.reader.read(text, tools) if is_whole and tools else []
-        if calls:
-            self.done = self._format.one_call
-            self._events += calls[:1] if self.done else calls
+    def _on_call_events(self, events: list[Event]) -> None:
+        call = self._call
+        assert call is not None
+        (self._events if self._drafts is None else self._drafts).extend(events)
+        if not call.is_done:
+            return
+        self._call, rest = None, call.scanner.unread
+        if not call.has_call:
+            self._emit_text(self._as_text(self._opening))
+            self._release_drafts()
+            rest = rest.removeprefix(self._opening)
+        elif self._kind is Text:
             self._begin(Text)
+            self.done = self._format.one_call or self._is_stop_string(self._syntax.close)
         else:
-            self._emit_text(self._format.markers.without_special(opening + text + (close or "")))
+            self._hold_draft(call.scanner.read)
+            if call.is_malformed:
+                self._release_drafts()
+        self._on_pieces(self._format.markers.split_last(rest))
 
-    def _end_reply(self) -> None:
+    def _is_stop_string(self, marker: str | None) -> bool:
+        return bool(marker and self.stops and self.stops.stop_at(marker) is not None)
+
+    def _abandon_call(self, call: CallReader) -> None:
+        """Take the text of a call that has not ended for ordinary text."""
+        self._call = None
+        self._emit_text(self._as_text(call.scanner.read + call.scanner.unread))
+
+    def _hold_draft(self, text: str) -> None:
+        self._drafts = self._drafts or []
+        self._pending.append(self._as_text(text))
+
+    def _release_drafts(self) -> None:
+        """Emit the drafts as the reasoning that they have turned out to be."""
+        if self._drafts is not None:
+            self._drafts = None
+            self._emit_text(self._take_pending())
+
+    def _report_drafts(self, events: list[Event]) -> None:
+        """Emit the drafts as calls, because the turn has ended with them."""
+        starts = [index for index, event in enumerate(events) if isinstance(event, CallStart)]
+        self._events += events[: starts[1]] if self._format.one_call and len(starts) > 1 else events
+        self._drafts = None
+        self._begin(Text)
+
+    def _is_held_markup(self) -> bool:
+        """Whether the text that is held back is the beginning of a marker of the call syntax."""
+        if self._kind is Reasoning or not self._format.tools or (self._format.limits_answer and self._has_text):
+            return False
+        return len(self._held) > 1 and any(marker.startswith(self._held) for marker in self._syntax.ends)
+
+    def _cut_off(self) -> None:
+        call = self._call
+        if call is not None and self._kind is Text:
+            self._events += call.cut_off()
+            if call.has_call or self._opening != "{":  # without a marker or a name, it may be a JSON answer
+                self._call = None
+                self._begin(Text)
         if self._call is not None:
-            self._end_call(None)
-        if self._space and (self._has_text or not self._after_marker):
-            self._events.append(self._kind("".join(self._space)))
-
-
-class ChannelParser(ReplyParser):
-    """The parser for gpt-oss, whose reply is a series of messages, each with a header that says what it is."""
-
-    _HEADER_WORDS = re.compile(r"<\|\w+\|>|\b(?:assistant|analysis|commentary|final)")
-
-    def __init__(self, reply_format: ReplyFormat) -> None:
-        super().__init__(reply_format)
-        is_in_message = reply_format.prefilled or reply_format.start is ReplyStart.REASONING
-        self._header: list[str] | None = None if is_in_message else []
-
-    def _on_text(self, text: str) -> None:
-        if self._header is None:
-            super()._on_text(text)
-        else:
-            self._header.append(text)
-
-    def _on_marker(self, marker: str) -> None:
-        if self._header is None:
-            if self._call is not None:
-                if self._is_in_string(self._call):
-                    self._call.append(marker)
-                    return
-                self._end_call(None)
-            self._header = []
-        self._header.append(marker)
-        if marker.endswith("<|message|>") and not self.done:
-            header, self._header = "".join(self._header), None
-            kind = Reasoning if "analysis" in header and "to=" not in header else Text
-            if kind is not self._kind:
-                self._begin(kind)
-            if "to=" in header:
-                self._open_call("", header[header.index("to=") :])
-
-    def _end_reply(self) -> None:
-        if self._header and self._HEADER_WORDS.sub("", header := "".join(self._header)).strip():
-            self._begin(Text)  # it was not a header after all, or it was the header of a call that was cut off
-            self._emit_text(self._format.markers.without_special(header))
-        super()._end_reply()
+            self._abandon_call(self._call)
+        self._release_drafts()

@@ -1,27 +1,27 @@
 """Decides how a request's replies are parsed, and whether a grammar constrains them."""
 
-import logging
 from collections.abc import Sequence, Set
 from functools import cached_property, lru_cache
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from baton_router.constraints.grammar import reply_grammar
 from baton_router.constraints.requested import Constraints
 from baton_router.dispatch.interface import RenderedRequest
 from baton_router.families.known import GPT_OSS, UNKNOWN, detect_family
+from baton_router.families.learning import learn_call_syntax
 from baton_router.families.markers import Markers
 from baton_router.intake.request import ParsedRequest
-from baton_router.output.calls import CallReader, Tools
+from baton_router.output.calls.reader import Tools
+from baton_router.output.channel_parser import ChannelParser
 from baton_router.output.detokenizer import Detokenizer, TokenTexts
-from baton_router.output.parser import ChannelParser, ReplyFormat, ReplyParser, ReplyStart
+from baton_router.output.parser import ReplyFormat, ReplyParser, ReplyStart
 from baton_router.output.request_output import ChoiceReader
 from baton_router.output.stops import StopStrings
 from baton_shared.errors import RequestError
 from baton_shared.rendering.chat import Chat
 from baton_shared.sampling import ReasoningBudget
-
-logger = logging.getLogger(__name__)
 
 _NUM_TAIL_TOKENS = 40  # enough for any marker, even at one byte a token
 
@@ -31,17 +31,9 @@ class _TemplateSyntax:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.family = detect_family(source)
+        if self.family.calls is UNKNOWN:
+            self.family = replace(self.family, calls=learn_call_syntax(source) or UNKNOWN)
         self.markers = Markers(self.family, tokenizer)
-        self.reader = CallReader(self.family.calls)
-        self._has_warned = False
-
-    def warn_of_unknown_syntax(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "This chat template's tool-call syntax is not known, so with tool_choice auto the model's calls "
-                "come back as text. Set tool_choice to required or to a tool's name, or see docs/tools.md."
-            )
 
 
 _template = lru_cache(maxsize=64)(_TemplateSyntax)
@@ -81,13 +73,12 @@ class ReplyPlan:
             and constraints.tool_choice == "auto"
             and not self._limits_answer
         ):
-            if limits_calls:
-                raise RequestError(
-                    "This model's tool-call syntax is not known, so strict or allowed tools cannot be enforced with "
-                    "tool_choice auto. Set tool_choice to required or to a tool's name.",
-                    param="tool_choice",
-                )
-            template.warn_of_unknown_syntax()
+            raise RequestError(
+                "Baton cannot tell from this model's chat template how the model writes a tool call, so it would not "
+                "find one. Set tool_choice to required or to a tool's name, or start Baton with a --chat-template "
+                "that prints calls.",
+                param="tool_choice",
+            )
         if self.constrained and self._reply_format.prefilled and self._reply_format.start is not ReplyStart.REASONING:
             raise RequestError(
                 "A prefilled answer cannot be combined with a response format, a forced call or strict tools. "
@@ -101,11 +92,12 @@ class ReplyPlan:
         """A reader for one choice."""
         continues = self._chat is None or bool(self._chat.controls.values.get("continue_final_message"))
         stops = [stop for stop in request.stops if stop]
+        skipped_ids = special_ids if request.skip_special_tokens else frozenset[int]()
         return ChoiceReader(
-            Detokenizer(token_texts, special_ids, self.kept_ids, continues=continues),
-            StopStrings(stops) if stops else None,
-            self.parser(),
-            self.kept_ids,
+            Detokenizer(token_texts, skipped_ids, self.kept_ids, continues=continues),
+            StopStrings(stops, keeps_stop=request.include_stop_string) if stops else None,
+            self.parser(keeps_special=not request.skip_special_tokens),
+            rendered.sampling.stop_token_ids if request.include_stop_string else self.kept_ids,
             rendered.sampling.min_tokens,
         )
 
@@ -114,17 +106,25 @@ class ReplyPlan:
         syntax, max_tokens = self._template.family.reasoning, self._constraints.max_reasoning_tokens
         if max_tokens is None or syntax is None or self._reply_format.start is ReplyStart.ANSWER:
             return None
+        close_ids = self._encode(syntax.close)
+        if close_ids[0] not in self._template.markers.added_ids:
+            # The same text can then be other tokens, so a worker could miss the end and close the reasoning twice.
+            raise RequestError(
+                f"A thinking budget cannot be enforced, because this model has no token for {syntax.close}. "
+                "Remove the budget."
+            )
         opening = "" if self._reply_format.start is ReplyStart.REASONING else syntax.open
-        return ReasoningBudget(max_tokens, self._encode(opening), self._encode(syntax.close))
+        return ReasoningBudget(max_tokens, self._encode(opening), close_ids)
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def parser(self) -> ReplyParser | None:
+    def parser(self, *, keeps_special: bool = False) -> ReplyParser | None:
         """A parser for one choice, or None if all of the reply is text."""
         if self._is_plain:
             return None
-        return (ChannelParser if self._template.family.calls is GPT_OSS else ReplyParser)(self._reply_format)
+        kind = ChannelParser if self._template.family.calls is GPT_OSS else ReplyParser
+        return kind(self._reply_format, keeps_special=keeps_special)
 
     def grammar(self) -> str:
         """The checked grammar of a constrained reply. Call it in a thread. Raises `RequestError`."""
@@ -137,12 +137,12 @@ class ReplyPlan:
         return ReplyFormat(
             family=template.family,
             markers=template.markers,
-            reader=template.reader,
             start=self._start(prefill),
             prefilled=bool(prefill),
             tools=self._tools,
             one_call=is_named or not constraints.parallel_calls or template.family.calls.between is None,
-            is_json=constraints.schema is not None,
+            is_constrained=self.constrained,
+            limits_answer=self._limits_answer,
         )
 
     def _start(self, prefill: str) -> ReplyStart:

@@ -1,7 +1,7 @@
 """Turns a request's tokens into deltas. Every API formats these same deltas, whether or not it streams."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec import Struct
 from baton_router.dispatch.interface import DispatchedRequest, RenderedRequest
 from baton_router.dispatch.merged import MergedRequests
 from baton_router.output.detokenizer import Detokenizer
-from baton_router.output.events import Event, Reasoning, Text, ToolCall
+from baton_router.output.events import CallStart, Event, Reasoning, Text
 from baton_router.output.parser import ReplyParser
 from baton_router.output.stops import StopStrings
 from baton_shared.errors import RequestError
@@ -33,12 +33,12 @@ class Delta(Struct, gc=False):
 
 
 class ChoiceReader(Struct, gc=False):
-    """Reads one choice's tokens: decodes them, ends at a stop string, and parses out reasoning and tool calls."""
+    """Reads one choice's tokens: decodes them, parses out reasoning and tool calls, and ends at a stop string."""
 
     detokenizer: Detokenizer
     stops: StopStrings | None
     parser: ReplyParser | None
-    kept_ids: frozenset[int]  # a stop token produces no text unless it is one of these, which the parser needs
+    spoken_stop_ids: Set[int]  # a stop token produces no text unless it is one of these
     min_tokens: int
 
     num_tokens: int = 0
@@ -51,37 +51,40 @@ class ChoiceReader(Struct, gc=False):
         self.num_tokens += 1
         delta.tokens.append(output)
         reason = output.finish_reason
-        silent = reason == "stop" and output.token_id not in self.kept_ids
+        silent = reason == "stop" and output.token_id not in self.spoken_stop_ids
         text = "" if silent else self.detokenizer.add(output.token_id)
         if reason:
             text += self.detokenizer.end()
 
-        stop_string = None
-        if self.stops and self.num_tokens > self.min_tokens:
-            text = self.stops.add(text)
-            if stop_string := self.stops.found:
-                reason = "stop"
-            elif reason:
-                text += self.stops.end()
-
+        stops = self.stops
         if self.parser is None:
+            if stops and self.num_tokens > self.min_tokens:
+                text = stops.add(text)
+                if stops.found:
+                    reason = "stop"
+                elif reason:
+                    text += stops.end()
             if text:
                 delta.events.append(Text(text))
         else:
+            if stops and self.num_tokens > self.min_tokens:
+                self.parser.stops = stops  # only the parser knows which text is the answer
             events = self.parser.feed(text)
-            if self.parser.done:
-                reason = "stop"
-            if reason:
-                events = events + self.parser.finish()
+            if reason or self.parser.done:
+                events = events + self.parser.finish(is_cut_off=reason == "length")
+                reason = "stop" if self.parser.done else reason
             for event in events:
+                if isinstance(event, Text):
+                    continue
                 if isinstance(event, Reasoning):
                     self.num_reasoning_tokens = self.num_tokens
-                elif isinstance(event, ToolCall):
+                elif isinstance(event, CallStart):
                     self.has_called = True
             delta.events += events
 
         if reason:
             self.ended = True
+            stop_string = stops.found if stops else None
             delta.finish = Finish("tool_calls") if self.has_called and reason == "stop" else Finish(reason, stop_string)
 
 
@@ -170,11 +173,11 @@ class RequestOutput:
 
 
 def _joined(events: list[Event]) -> list[Event]:
-    """Merge adjacent events of the same kind. Tool calls stay separate."""
+    """Merge adjacent events of the same kind. The starts of calls stay separate."""
     joined: list[Event] = []
     for kind, group in itertools.groupby(events, type):
-        if kind is ToolCall:
+        if kind is CallStart:
             joined += group
         else:
-            joined.append(kind("".join([event.text for event in group if not isinstance(event, ToolCall)])))
+            joined.append(kind("".join([event.text for event in group if not isinstance(event, CallStart)])))
     return joined

@@ -80,7 +80,8 @@ async def test_a_budget_that_ends_inside_a_call_is_length(router, stream):
     router.fleet.say(TWO_CALLS)
     budget = len(router.renderer.encode(TWO_CALLS, False)) - 5
     (choice,) = (await complete(router, stream, tools=TOOLS, max_completion_tokens=budget)).choices
-    assert summary(choice)[2:] == ([("get_weather", {"city": "Zürich"})], "length")
+    arguments = [call.function.arguments for call in choice.message.tool_calls]
+    assert (arguments, choice.finish_reason) == (['{"city": "Zürich"}', ""], "length")
 
 
 async def test_without_parallel_calls_the_choice_stops_after_one(router):

@@ -69,10 +69,10 @@ async def test_every_item_is_added_grows_and_is_done(router):
 
 @both_ways
 async def test_a_budget_that_ends_inside_a_call_is_incomplete(router, stream):
-    router.fleet.say(qwen_call("get_weather", city="Paris"))
-    response = await create(router, stream, tools=TOOLS, max_output_tokens=8)
+    router.fleet.say(qwen_call("get_weather", city="Paris" * 100))
+    response = await create(router, stream, tools=TOOLS, max_output_tokens=60)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    assert [(item.type, item.status) for item in response.output] == [("message", "incomplete")]
+    assert [(item.type, item.status) for item in response.output] == [("function_call", "incomplete")]
 
 
 async def test_instructions_merge_with_a_developer_message_and_are_not_inherited(router):

@@ -1,5 +1,4 @@
 import json
-import logging
 import random
 import re
 import subprocess
@@ -8,9 +7,8 @@ import sys
 import pytest
 
 from baton_router.families.known import UNKNOWN, detect_family
-from baton_router.output.events import Reasoning, Text
-from baton_shared.errors import RequestError
-from tests.replies import QUESTION, model, object_of, parse, tool
+from baton_router.output.events import CallStart, Reasoning, Text
+from tests.replies import QUESTION, model, object_of, parse, parse_raw, tool
 from tests.templates import TEMPLATE_NAMES, real_template
 
 FAMILIES = {
@@ -30,6 +28,8 @@ FAMILIES = {
     "gptoss": "gpt-oss",
     "granite3": "Granite 3",
     "lfm2_2_5_v3": "LFM2",
+    "kimi": "Kimi",
+    "minimax": "MiniMax",
 }
 ONE_CALL = ("llama3", "gptoss")
 # These leave out the calls of a turn whose content is a string.
@@ -119,21 +119,29 @@ def test_strings_keep_their_markers_quotes_and_space(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_call_that_is_cut_off_comes_back_as_text(name):
-    prompt, reply = model(name).turn([("write", {"text": "needle"})])
+def test_a_call_that_is_cut_off_is_a_call_with_the_arguments_so_far(name):
+    prompt, reply = model(name).turn(calls_for(name))
     plan = model(name).plan(TOOLS, prompt=prompt)
-    specials = [model(name).tokenizer.id_to_token(token_id) for token_id in plan.kept_ids]
-    is_whole = False
-    for end in range(len(reply) + 1):
-        _, text, calls = parse(plan, [reply[:end]])
-        assert not any(special in text for special in specials)
-        if calls:
-            assert calls == [("write", {"text": "needle"})]
-            is_whole = True
-        else:
-            assert not is_whole
-            assert ("needle" in text) == ("needle" in reply[:end])
-    assert is_whole
+    whole = parse_raw(plan, [reply])[2]
+    tokenizer, token_ids, sizes = model(name).tokenizer, model(name).encode(reply), []
+    for end in range(len(token_ids) + 1):
+        written = tokenizer.decode(token_ids[:end], skip_special_tokens=False).rstrip("\ufffd")
+        _, text, calls = parse_raw(plan, [written], is_cut_off=True)
+        is_maybe_json = name == "llama3_1" and "get_weather" not in written[:-1]
+        assert is_maybe_json or text.strip() in ("", "<", "t", "to"), written
+        for (called, arguments), (expected, all_arguments) in zip(calls, whole, strict=False):
+            assert called == expected and all_arguments.startswith(arguments), written
+        sizes.append(sum(len(arguments) for _, arguments in calls))
+    assert calls == whole and len(set(sizes)) > 15
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_long_string_streams_as_it_is_written(name):
+    prompt, reply = model(name).turn([("get_weather", {"note": "1. A line <b>.\n" * 20 + "needle, and more"})])
+    parser = model(name).plan(TOOLS, prompt=prompt).parser()
+    start, *pieces = [event for piece in reply[: reply.index(", and")] for event in parser.feed(piece)]
+    assert start == CallStart("get_weather")
+    assert "".join(piece.text for piece in pieces) == '{"note": "' + "1. A line <b>.\\n" * 20 + "needle"
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -150,10 +158,10 @@ def test_damaged_replies_never_raise_or_leak_and_do_not_depend_on_the_cut(name):
             at = rng.randrange(len(tokens) + 1)
             tokens[at : at + rng.choice([0, 0, 1, 20])] = [rng.choice(inserts)]
         reply = "".join(tokens)
-        reasoning, text, calls = parse(plan, [reply])
-        assert parse(plan, random_cut(reply, rng)) == (reasoning, text, calls), reply
+        reasoning, text, calls = parse_raw(plan, [reply])
+        assert parse_raw(plan, random_cut(reply, rng)) == (reasoning, text, calls), reply
         assert not any(special in reasoning or special in text for special in specials), reply
-        assert all(isinstance(arguments, dict) for _, arguments in calls)
+        assert all(arguments.encode().startswith(b"{") for _, arguments in calls)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +172,7 @@ def test_damaged_replies_never_raise_or_leak_and_do_not_depend_on_the_cut(name):
         ("qwen3", '<tool_call>{"name": "now", "arguments": {"a": NaN}}</tool_call>'),
         ("qwen3", '<tool_call>{"name": "now", "arguments": {"a": "\\ud800"}}</tool_call>'),
         ("qwen3_coder", "<tool_call>\n<function=now>\nstray words\n</function>\n</tool_call>"),
-        ("qwen3_coder", "<tool_call>\n<function=write>\n<parameter=text>\nopen\n</function>\n</tool_call>"),
+        ("qwen3_coder", "Write <function=other>\n</function> or <function=now> so."),
         ("glm4moe", "<tool_call>some prose</tool_call>"),
         ("llama3_1", '{"name": "Ada", "parameters": {}}'),
         ("llama3_1", 'Write {"name": "now", "parameters": {}}'),
@@ -260,22 +268,12 @@ def test_without_parallel_calls_the_reply_ends_after_the_first(name):
     assert parse(plan, list(reply)) == ("", "", CALLS[:1])
     parser = plan.parser()
     parser.feed(reply)
-    assert parser.done == (name == "qwen3")  # a list is read only when the reply ends
+    assert parser.done
 
 
 def test_there_is_no_parser_when_there_is_nothing_to_parse():
     for plan in (model("llama3_1").plan(), model("llama3_1").plan(TOOLS, tool_choice="none")):
         assert (plan.parser(), plan.kept_ids, plan.constrained) == (None, frozenset(), False)
-
-
-def test_an_unknown_syntax_is_logged_once_and_strict_tools_are_refused(caplog):
-    unknown = model("minicpm5")
-    with caplog.at_level(logging.WARNING):
-        unknown.plan(TOOLS)
-        unknown.plan(TOOLS)
-    assert ["come back as text" in message for message in caplog.messages] == [True]
-    with pytest.raises(RequestError, match="Set tool_choice to required"):
-        unknown.plan([tool("now", strict=True)])
 
 
 @pytest.mark.parametrize("name", FAMILIES)

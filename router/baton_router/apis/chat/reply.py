@@ -8,7 +8,7 @@ from baton_router.apis.choices import ChoicesReply
 from baton_router.apis.http_request import HttpRequest, data_event
 from baton_router.apis.logprobs import logprob_entries
 from baton_router.intake.messages import tool_call
-from baton_router.output.events import Reasoning, Text
+from baton_router.output.events import CallStart, Reasoning, Text
 from baton_router.output.request_output import Delta, RequestOutput
 
 
@@ -56,10 +56,14 @@ class ChatReply(ChoicesReply):
             elif isinstance(event, Reasoning):
                 # Clients differ in which of these two fields they read.
                 message["reasoning_content"] = message["reasoning"] = message.get("reasoning", "") + event.text
-            else:
-                call = tool_call(f"call_{secrets.token_hex(12)}", event.name, event.arguments)
+            elif isinstance(event, CallStart):
+                call = tool_call(f"call_{secrets.token_hex(12)}", event.name, "")
                 message.setdefault("tool_calls", []).append({"index": self._num_calls[delta.choice], **call})
                 self._num_calls[delta.choice] += 1
+            else:
+                # If the call began in an earlier chunk, its index alone says which call the arguments belong to.
+                calls = message.setdefault("tool_calls", [{"index": self._num_calls[delta.choice] - 1, "function": {}}])
+                calls[-1]["function"]["arguments"] = event.text
         if delta.finish and not self._num_calls[delta.choice]:
             message.setdefault("content", "")  # the content may be null only in a message with tool calls
         return message

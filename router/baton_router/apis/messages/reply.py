@@ -7,7 +7,8 @@ import msgspec
 
 from baton_router.apis.errors import anthropic_error
 from baton_router.apis.http_request import named_event
-from baton_router.output.events import Event, Reasoning, Text, ToolCall
+from baton_router.output.calls.arguments import is_whole, whole_members
+from baton_router.output.events import Arguments, CallStart, Event, Reasoning, Text
 from baton_router.output.request_output import Delta, Finish, RequestOutput
 from baton_shared.errors import RequestError
 
@@ -29,7 +30,14 @@ class MessagesReply:
 
     async def whole(self, totals: list[Delta]) -> dict[str, Any]:
         (total,) = totals
-        return self._message([_block(event) for event in total.events], total.finish)
+        blocks: list[dict[str, Any]] = []
+        for event in total.events:
+            if isinstance(event, Arguments):
+                is_cut_off = event is total.events[-1] and total.finish == Finish("length")
+                blocks[-1]["input"] = _input(event.text, is_cut_off=is_cut_off)
+            else:
+                blocks.append(_block(event))
+        return self._message(blocks, total.finish)
 
     def step(self, deltas: list[Delta]) -> bytes:
         events = []
@@ -38,9 +46,11 @@ class MessagesReply:
             events.append({"type": "message_start", "message": self._message([], None)})
         for delta in deltas:
             for event in delta.events:
-                if type(event) is not self._open_kind or isinstance(event, ToolCall):
-                    events += self._close_block()
-                    events.append(self._open_block(event))
+                if isinstance(event, CallStart):
+                    events += self._open_block(event)
+                    continue
+                if not isinstance(event, Arguments) and type(event) is not self._open_kind:
+                    events += self._open_block(type(event)(""))
                 events.append(self._block_delta(_delta_of(event)))
             if delta.finish:
                 events += self._close_block()
@@ -58,11 +68,11 @@ class MessagesReply:
     def failure(self, error: RequestError) -> bytes:
         return named_event(anthropic_error(error))
 
-    def _open_block(self, event: Event) -> dict[str, Any]:
+    def _open_block(self, start: Text | Reasoning | CallStart) -> list[dict[str, Any]]:
+        closing = self._close_block()
         self._index += 1
-        self._open_kind = type(event)
-        block = _block(ToolCall(event.name, "{}") if isinstance(event, ToolCall) else type(event)(""))
-        return {"type": "content_block_start", "index": self._index, "content_block": block}
+        self._open_kind = type(start)
+        return [*closing, {"type": "content_block_start", "index": self._index, "content_block": _block(start)}]
 
     def _block_delta(self, delta: dict[str, str]) -> dict[str, Any]:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
@@ -96,22 +106,30 @@ class MessagesReply:
         }
 
 
-def _block(event: Event) -> dict[str, Any]:
+def _block(event: Text | Reasoning | CallStart) -> dict[str, Any]:
     if isinstance(event, Text):
         return {"type": "text", "text": event.text}
     if isinstance(event, Reasoning):
         return {"type": "thinking", "thinking": event.text, "signature": _SIGNATURE if event.text else ""}
     tool_use_id = f"toolu_{secrets.token_hex(12)}"
-    return {"type": "tool_use", "id": tool_use_id, "name": event.name, "input": msgspec.Raw(event.arguments)}
+    return {"type": "tool_use", "id": tool_use_id, "name": event.name, "input": {}}
 
 
-def _delta_of(event: Event) -> dict[str, str]:
+def _input(arguments: str, *, is_cut_off: bool) -> object:
+    """A call's input in a reply that is not streamed, where it has to be an object."""
+    if is_whole(arguments):
+        return msgspec.Raw(arguments)
+    # A malformed call must not pass for one with fewer arguments. A cut one is told by the stop reason.
+    return msgspec.Raw(whole_members(arguments)) if is_cut_off else {"INVALID_JSON": arguments}
+
+
+def _delta_of(event: Text | Reasoning | Arguments) -> dict[str, str]:
     """The delta that appends this event to the open content block."""
     if isinstance(event, Text):
         return {"type": "text_delta", "text": event.text}
     if isinstance(event, Reasoning):
         return {"type": "thinking_delta", "thinking": event.text}
-    return {"type": "input_json_delta", "partial_json": event.arguments}
+    return {"type": "input_json_delta", "partial_json": event.text}
 
 
 def _ending(finish: Finish | None) -> dict[str, str | None]:

@@ -4,7 +4,6 @@ A reply that is not streamed is built in the same way: it is the response that t
 """
 
 import asyncio
-import secrets
 import time
 from itertools import accumulate
 from typing import Any
@@ -14,10 +13,10 @@ import msgspec
 from baton_router.apis.errors import responses_error
 from baton_router.apis.http_request import HttpRequest, named_event
 from baton_router.apis.logprobs import logprob_entries
+from baton_router.apis.responses.call_item import CallItem, new_id
 from baton_router.apis.responses.request import AdaptedRequest, Item, ResponsesBody, extend
 from baton_router.apis.responses.store import ResponseStore
-from baton_router.apis.responses.tools import custom_input
-from baton_router.output.events import Reasoning, Text, ToolCall
+from baton_router.output.events import Arguments, CallStart, Reasoning, Text
 from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import RequestError
 from baton_shared.messages import TokenOutput
@@ -55,6 +54,7 @@ class ResponsesReply:
         self._pieces: list[str] = []
         self._logprobs: list[_Json] = []
         self._unclaimed: list[TokenOutput] = []  # the tokens since the last event, if they have logprobs
+        self._call: CallItem | None = None  # the call that is being written
 
     async def whole(self, totals: list[Delta]) -> _Json:
         if parts := totals[0].parts:
@@ -108,15 +108,21 @@ class ResponsesReply:
                 self._unclaimed.clear()
             elif self._unclaimed and self._open_kind is not Text:
                 self._drop_tokens_before(event.text)
+            if isinstance(event, Arguments):
+                self._add_arguments(event.text)
+                continue
             if type(event) is not self._open_kind:
                 self._close_text("completed")
-            if isinstance(event, ToolCall):
-                self._add_call(event)
+                self._close_call()
+            if isinstance(event, CallStart):
+                self._call = CallItem(self._adapted.tool_set.origin(event.name))
+                self._begin_item(self._call.item("in_progress"))
             else:
                 self._add_text(event)
         if delta.finish:
             self._cut_short = delta.finish.reason == "length"
             self._close_text("incomplete" if self._cut_short else "completed")
+            self._close_call()
 
     def _drop_tokens_before(self, text: str) -> None:
         """Drop the logprobs of the tokens that come before `text`, which is the first text of a message.
@@ -138,7 +144,7 @@ class ResponsesReply:
     def _add_text(self, event: Text | Reasoning) -> None:
         if self._open_kind is None:
             self._open_kind, self._pieces, self._logprobs = type(event), [], []
-            item_id = _new_id("msg" if isinstance(event, Text) else "rs")
+            item_id = new_id("msg" if isinstance(event, Text) else "rs")
             self._place = {"item_id": item_id, "output_index": len(self._items), "content_index": 0}
             self._begin_item(self._text_item("in_progress", []))
             self._emit("response.content_part.added", **self._place, part=self._part("", []))
@@ -174,20 +180,23 @@ class ResponsesReply:
             return {"type": "message", "role": "assistant", **item}
         return {"type": "reasoning", "summary": [], **item}
 
-    def _add_call(self, call: ToolCall) -> None:
-        origin = self._adapted.tool_set.origin(call.name)
-        if origin.is_custom:
-            kind, prefix, key, value = "custom_tool_call", "ctc", "input", custom_input(call.arguments)
-        else:
-            kind, prefix, key, value = "function_call", "fc", "arguments", call.arguments
-        item = {"type": kind, "id": _new_id(prefix), "call_id": _new_id("call"), "name": origin.name}
-        if origin.namespace:
-            item["namespace"] = origin.namespace
-        place = {"item_id": item["id"], "output_index": len(self._items)}
-        self._begin_item(item | {key: "", "status": "in_progress"})
-        self._emit(f"response.{kind}_{key}.delta", **place, delta=value)
-        self._emit(f"response.{kind}_{key}.done", **place, name=origin.name, **{key: value})
-        self._end_item(item | {key: value, "status": "completed"})
+    def _add_arguments(self, text: str) -> None:
+        assert self._call is not None
+        self._emit_call_delta(self._call, self._call.add(text))
+
+    def _emit_call_delta(self, call: CallItem, text: str) -> None:
+        if text:
+            self._emit(f"{call.event_prefix}.delta", item_id=call.id, output_index=len(self._items), delta=text)
+
+    def _close_call(self) -> None:
+        call, self._call = self._call, None
+        if call is None:
+            return
+        self._emit_call_delta(call, call.end())
+        item = call.item("incomplete" if self._cut_short and not call.is_whole else "completed")
+        written = {"name": item["name"], call.field: item[call.field]}
+        self._emit(f"{call.event_prefix}.done", item_id=call.id, output_index=len(self._items), **written)
+        self._end_item(item)
 
     def _begin_item(self, item: _Json) -> None:
         self._emit("response.output_item.added", output_index=len(self._items), item=item)
@@ -210,10 +219,6 @@ class ResponsesReply:
         if response["store"]:
             history = extend(self._adapted.history, msgspec.convert(self._items, list[Item]), "refuse")
             response["store"] = await self._store.save(self._info.tenant, response, history)
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 def _new_response(
