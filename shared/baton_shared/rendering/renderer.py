@@ -57,7 +57,10 @@ class Renderer:
         given = None if template_file is None else given_templates(template_file)
         vocabulary = Vocabulary.load(checkpoint.folder)
         templates = given or vocabulary.templates or processor_templates(checkpoint.folder)
-        return cls(msgspec.structs.replace(vocabulary, templates=templates))
+        renderer = cls(msgspec.structs.replace(vocabulary, templates=templates))
+        if given and not all(template.may_read("messages") for template in renderer._templates.values()):
+            raise StartupError(f"--chat-template names {template_file}, which never reads messages. Give a template.")
+        return renderer
 
     def template(self, controls: Controls) -> Template:
         """The template that a request with these controls gets."""

@@ -22,6 +22,8 @@ _MAX_GROWTH = 8
 _DEFINITIONS = ("$defs", "definitions")
 _UNIONS = ("anyOf", "oneOf")
 _SCALAR_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
+_FLAT_OBJECT_KEYS = frozenset({"type", "title", "description", "properties", "required", "additionalProperties"})
+_FLAT_SCALAR_KEYS = frozenset({"type", "title", "description", "default"})
 
 
 class _TooLargeError(Exception):
@@ -50,7 +52,7 @@ def _fit_function(function: dict[str, Any], dialect: ToolDialect) -> dict[str, A
     if dialect.needs_parameters:
         function["parameters"] = function.get("parameters") or {"type": "object"}
         function["parameters"] = function["parameters"] | {"properties": function["parameters"].get("properties", {})}
-    if not dialect.hidden_shapes or not (original := function.get("parameters")):
+    if not dialect.hidden_shapes or not (original := function.get("parameters")) or _is_flat(original):
         return function
     try:
         plain = _Simplifier(original, dialect).simplify(original, inside=("#",))
@@ -63,6 +65,20 @@ def _fit_function(function: dict[str, Any], dialect: ToolDialect) -> dict[str, A
         for name, schema in plain.get("properties", {}).items()
     }
     return function | {"parameters": plain | {"properties": properties}}
+
+
+def _is_flat(parameters: Schema) -> bool:
+    """Whether a tool has only parameters of plain scalar types, as most do. Every template prints those."""
+    return (
+        parameters.keys() <= _FLAT_OBJECT_KEYS
+        and not parameters.get("additionalProperties")
+        and all(
+            isinstance(schema, dict)
+            and schema.keys() <= _FLAT_SCALAR_KEYS
+            and schema.get("type") in _SCALAR_TYPES.values()
+            for schema in (parameters.get("properties") or {}).values()
+        )
+    )
 
 
 def _with_note(described: dict[str, Any], schema: Schema) -> dict[str, Any]:

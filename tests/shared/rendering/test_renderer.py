@@ -78,7 +78,9 @@ def test_blank_lines_after_a_template_files_last_statement_are_not_printed(tmp_p
     assert Renderer.load(model_folder(tmp_path / "model", "own"), str(file)).render_text(HELLO) == "Hi\n"
 
 
-@pytest.mark.parametrize("content", [None, b"", b"\xff", b"{% if %}", b"{% unknown %}", b"{{ 1 | unknown }}"])
+@pytest.mark.parametrize(
+    "content", [None, b"", b"\xff", b"404: Not Found", b"{% if %}", b"{% unknown %}", b"{{ 1 | unknown }}"]
+)
 def test_a_bad_template_file_stops_start_up(tmp_path, content):
     if content is not None:
         (tmp_path / "bad.jinja").write_bytes(content)
