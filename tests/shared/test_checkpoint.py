@@ -90,6 +90,8 @@ def test_json_without_a_template_never_becomes_the_prompt(tmp_path, text):
 @pytest.mark.slow
 def test_a_tekken_tokenizer_loads_whether_or_not_mistral_common_is_installed(tmp_path):
     specials = ["<unk>", BOS, EOS, "[INST]", "[/INST]"]
+    specials += ["[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]"]
+    specials += ["[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]", "[SUFFIX]"]
     words = [bytes([byte]) for byte in range(256)] + [b"Hi"]
     sizes = {"num_vocab_tokens": 257, "default_vocab_size": 277, "default_num_special_tokens": 20}
     tekken = {

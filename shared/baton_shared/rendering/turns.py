@@ -10,12 +10,9 @@ from baton_shared.errors import RequestError
 MAX_MESSAGES = 100_000
 
 
-class _TextPart(Struct, tag="text"):
+class _Part(Struct):
+    type: Literal["text"]
     text: str
-
-
-class _ThinkingPart(Struct, tag="thinking"):
-    thinking: str | list[_TextPart]  # Anthropic's API has a string, and Mistral's a list
 
 
 class Function(Struct):
@@ -30,7 +27,7 @@ class Call(Struct):
 
 class Turn(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart | _ThinkingPart] | None = None
+    content: str | list[_Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -38,23 +35,14 @@ class Turn(Struct):
     tool_call_id: str | None = None
 
     def __post_init__(self) -> None:
-        """Gather the reasoning into `reasoning`, wherever the client put it."""
+        """Keep the reasoning in `reasoning` alone, and calls only in an assistant's turn."""
         self.reasoning, self.reasoning_content = self.reasoning_content or self.reasoning, None
         if self.role != "assistant":
             self.tool_calls = None
-        if isinstance(self.content, list) and (
-            thoughts := [part.thinking for part in self.content if isinstance(part, _ThinkingPart)]
-        ):
-            if self.role != "assistant":
-                raise ValueError("Only an assistant's message can have a thinking part")
-            texts = (each if isinstance(each, str) else "".join(part.text for part in each) for each in thoughts)
-            self.reasoning = self.reasoning or "\n".join(texts)
 
     @property
     def texts(self) -> list[str]:
-        if isinstance(self.content, list):
-            return [part.text for part in self.content if isinstance(part, _TextPart)]
-        return [self.content or ""]
+        return [part.text for part in self.content] if isinstance(self.content, list) else [self.content or ""]
 
     @property
     def text(self) -> str:

@@ -89,9 +89,7 @@ class History:
         self.messages.append(say(self.rng.choice(["system", "developer"]), self.content("Rule")))
 
     def assistant(self, content):
-        thinking = [{"type": "thinking", "thinking": "Hmm."}]
-        thinking += content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
-        fields = self.rng.choice([{}, {}, {"reasoning_content": "Hmm."}, {"content": thinking}])
+        fields = self.rng.choice([{}, {"reasoning_content": "Hmm."}])
         self.messages.append(say("assistant", content) | fields)
         return self.messages[-1]
 
