@@ -61,6 +61,12 @@ _MROPE = {
         "mrope_section": [2, 1, 1],
     }
 }
+_GROUPED_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "n_group": 4}
+_GROUPED_EXPERTS |= {"topk_group": 2, "n_shared_experts": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+LATENT = COMMON | _GROUPED_EXPERTS | {"intermediate_size": 96, "num_key_value_heads": 4, "q_lora_rank": 32}
+LATENT |= {"kv_lora_rank": 80, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 16}
+_FAR_QUERIES = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 32}
+_FAR_QUERIES |= {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 _QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
 
@@ -74,6 +80,10 @@ CONFIGS = {
     "qwen2": DENSE,
     "qwen3": DENSE | {"head_dim": 32},
     "qwen3_moe": DENSE | EXPERTS,
+    "mixtral": DENSE | {"num_local_experts": 4, "sliding_window": WINDOW},
+    "glm4_moe": DENSE | _GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
+    "deepseek_v3": LATENT,
+    "ministral3": DENSE | {"rope_parameters": _FAR_QUERIES},
     "phi3": DENSE,
     "gpt2": COMMON,
     "mistral": DENSE | {"sliding_window": WINDOW},
@@ -84,7 +94,8 @@ CONFIGS = {
     "granitemoehybrid": DENSE
     | _layers(_LINEAR, _FULL, _LINEAR)
     | {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32, "attention_multiplier": 0.25}
-    | {"num_local_experts": 4, "shared_intermediate_size": 32, "logits_scaling": 2.0},
+    | {"num_local_experts": 4, "shared_intermediate_size": 32, "logits_scaling": 2.0}
+    | {"residual_multiplier": 0.7, "embedding_multiplier": 1.5},
     "qwen3_next": _DELTA_EXPERTS,
     "qwen3_5_text": _DELTA | _MROPE,
     "gemma3": _multimodal(_GEMMA, _VISION | {"image_size": 28, "patch_size": 14}) | {"mm_tokens_per_image": 4},
@@ -115,6 +126,9 @@ def build(architecture, folder, seed=0, **changes):
         built = _auto_class(config).from_config(config)
         for name, parameter in built.named_parameters():
             _randomize(name, parameter, built.get_submodule(".".join(name.split(".")[:-2])))
+        for name, buffer in built.named_buffers():
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
+                buffer.normal_(0, 0.1)
     built.generation_config = transformers.GenerationConfig(eos_token_id=END_OF_TEXT_ID, pad_token_id=0)
     built.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from baton_worker.engine.step import Step
 from baton_worker.kernels.cuda.attention import TritonAttention
+from baton_worker.runner.backends.reference import TorchForward
 from baton_worker.runner.forward.cuda_graphs import GraphedForward
-from baton_worker.runner.forward.fused_gpu import GpuFusedForward
 from baton_worker.runner.forward.general import GeneralForward
 from tests import checkpoints
 from tests.steps import Pool, Sequence, expected_scores, load, random_tokens
@@ -20,8 +20,8 @@ SMALL = {"num_key_value_heads": 1, "num_attention_heads": 2}  # the interpreter'
 @pytest.mark.parametrize(
     ("architecture", "path"),
     [
-        ("qwen3", GpuFusedForward),
-        pytest.param("gemma2", GpuFusedForward, marks=slow),
+        ("qwen3", TorchForward),
+        pytest.param("gemma2", TorchForward, marks=slow),
         pytest.param("gpt_oss", GeneralForward, marks=slow),
         pytest.param("lfm2", GeneralForward, marks=slow),
     ],
@@ -51,7 +51,7 @@ def test_prompts_and_then_single_tokens_score_as_in_transformers(device, tmp_pat
 def test_graphs_that_replay_a_stale_plan_are_not_used(device, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(TritonAttention, "refill", lambda *_: None)
     folder = checkpoints.build("llama", tmp_path, **SMALL, num_hidden_layers=1)
-    assert isinstance(load(folder, device=str(device), max_running=2)._forward, GpuFusedForward)
+    assert isinstance(load(folder, device=str(device), max_running=2)._forward, TorchForward)
     assert "batches of [1, 2] do not reproduce" in caplog.text
 
 

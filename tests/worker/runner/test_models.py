@@ -11,6 +11,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from baton_worker.engine.step import Step
 from baton_worker.kernels.reference.attention import ReferenceAttention
 from baton_worker.kernels.reference.sampling import pick
+from baton_worker.runner.decoder.families import FAMILIES
 from baton_worker.runner.device import hardware
 from baton_worker.runner.model_runner import SCORED_ROWS
 from tests import checkpoints
@@ -156,6 +157,7 @@ def test_windows_of_two_sizes_in_one_model(tmp_path, monkeypatch):
         return create_causal_mask(**arguments, and_mask_function=lambda _batch, _head, query, key: query - key < 21)
 
     monkeypatch.setattr(modeling_gemma2, "create_causal_mask", narrow_mask)
+    monkeypatch.delitem(FAMILIES, "gemma2")  # only the general path runs the changed code
     runner = load(checkpoints.build("gemma2", tmp_path))
     assert [kind.window for kind in runner.kinds] == [WINDOW, 21]
     assert_scores_match(tmp_path, runner)

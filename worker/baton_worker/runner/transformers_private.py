@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, LinearAttentionLayer
+from transformers.integrations.moe import _default_apply_gate
 
 from baton_worker.runner.kv.layout import RecurrentLayer
 
@@ -20,6 +21,11 @@ def replace_attention(model: PreTrainedModel, implementation: str | None) -> str
     previous: str | None = model.config._attn_implementation
     model.config._attn_implementation = implementation
     return previous
+
+
+def has_default_gate(experts: Any) -> bool:
+    """Whether a module of experts computes `act_fn(gate) * up`."""
+    return type(experts)._apply_gate is _default_apply_gate
 
 
 def supports_expert_parallelism(experts: nn.Module) -> bool:

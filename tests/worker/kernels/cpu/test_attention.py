@@ -98,7 +98,7 @@ def test_each_shared_block_is_read_once():
     assert sorted(reads) == sorted({page for table in tables for page in table})
 
 
-@pytest.mark.parametrize(("head_size", "page_dtype"), [(24, torch.float32), (528, torch.float32), (64, torch.float16)])
+@pytest.mark.parametrize(("head_size", "page_dtype"), [(24, torch.float32), (656, torch.float32), (64, torch.float16)])
 def test_pages_that_the_kernel_cannot_read_are_refused(head_size, page_dtype):
     with pytest.raises(ValueError, match="cannot read"):
         CpuAttention.plan(make_spans([[0]], [0], [1], None), torch.zeros(1, 2, 1, 16, head_size, dtype=page_dtype))

@@ -11,17 +11,20 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from baton_worker.kernels.cpu import target
-from baton_worker.runner.forward import decoder
+from baton_worker.runner.backends.cpu import CpuBackend, RecordedForward
+from baton_worker.runner.decoder import read
+from baton_worker.runner.decoder.families import FAMILIES, MLP_FAMILIES
+from baton_worker.runner.decoder.interface import NotFusableError
+from baton_worker.runner.decoder.read_feed_forwards import read_mlp
+from baton_worker.runner.decoder.specs import Norm
 from baton_worker.runner.forward.batch import ForwardBatch
-from baton_worker.runner.forward.families import FAMILIES, MLP_FAMILIES
-from baton_worker.runner.forward.fused_cpu import FusedForward
-from baton_worker.runner.forward.fused_mlp import FusedMlp
+from baton_worker.runner.forward.fused_parts import FusedFeedForward, FusedMixer
 from baton_worker.runner.forward.general import GeneralForward
 from tests import checkpoints, steps
 from tests.worker.kernels.shapes import SHAPES
 
 PARTIAL_ROTARY = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}}
-COMMON_DECODERS = {
+DECODERS = {
     "llama": ("llama", {}),
     "tied, biased, deep": (
         "llama",
@@ -37,6 +40,31 @@ COMMON_DECODERS = {
     "gemma2": ("gemma2", {}),
     "gemma3": ("gemma3_text", {}),
     "gemma3, capped": ("gemma3_text", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0}),
+    **{name: (name, {}) for name in ("ministral3", "qwen3_moe", "mixtral", "gpt_oss", "glm4_moe")},
+    **{name: (name, {}) for name in ("deepseek_v3", "qwen3_next", "qwen3_5_text", "lfm2", "granitemoehybrid")},
+    "qwen2, windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "experts that are not normalized": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "full-rank query": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+    "glm4_moe_lite": ("glm4_moe_lite", checkpoints.LATENT),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", checkpoints.CONFIGS["qwen3_5_moe"]["text_config"]),
+    "lfm2_moe": ("lfm2_moe", checkpoints.CONFIGS["lfm2"] | checkpoints.EXPERTS | {"num_dense_layers": 1}),
+    "granite with rotary embedding": (
+        "granitemoehybrid",
+        {"position_embedding_type": "rope", "num_local_experts": 0, "mamba_n_groups": 2},
+    ),
+}
+RECURRENT_MIXERS_ELSEWHERE = {
+    "mamba2": checkpoints.COMMON | {"num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 2, "chunk_size": 32},
+    "bamba": checkpoints.DENSE
+    | {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32, "attn_layer_indices": [1]},
+    "nemotron_h": checkpoints.DENSE
+    | {
+        "hybrid_override_pattern": "M*",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+    },
 }
 
 
@@ -52,19 +80,19 @@ def relative_error(logits, exact):
     return float(((logits - exact).std(dim=-1) / exact.std(dim=-1)).mean())
 
 
-@pytest.mark.parametrize("name", COMMON_DECODERS)
-def test_common_decoders_are_fused_and_give_transformers_logits(tmp_path, name):
-    architecture, changes = COMMON_DECODERS[name]
+@pytest.mark.parametrize("name", DECODERS)
+def test_listed_families_are_fused_and_give_transformers_logits(tmp_path, name):
+    architecture, changes = DECODERS[name]
     folder = checkpoints.build(architecture, tmp_path, **changes)
     runner, token_ids = steps.load(folder, threads=2), steps.random_tokens(200)
-    assert isinstance(runner._forward, FusedForward)
+    assert isinstance(runner._forward, RecordedForward)
     exact = checkpoints.logits(folder, token_ids)
     for piece in (1, 150):
         assert relative_error(logits_in_pieces(runner, token_ids, piece), exact) < 1e-4
 
 
 def test_every_listed_family_is_compared_with_transformers():
-    assert {architecture for architecture, _ in COMMON_DECODERS.values()} == set(FAMILIES)
+    assert {architecture for architecture, _ in DECODERS.values()} == set(FAMILIES)
 
 
 @pytest.mark.slow
@@ -78,6 +106,7 @@ def test_every_listed_mlp_gives_the_output_of_transformers_class():
     ]
     assert {each.__name__ for each in classes} == set(MLP_FAMILIES)
     torch.manual_seed(0)
+    backend = CpuBackend(torch.float32)
     for mlp_class in classes:
         # Each constructor wants a config of its own, so the module is put together from what the table says it has.
         family, module = MLP_FAMILIES[mlp_class.__name__], mlp_class.__new__(mlp_class)
@@ -88,7 +117,7 @@ def test_every_listed_mlp_gives_the_output_of_transformers_class():
         if family.activation:
             setattr(module, family.activation, ACT2FN["silu"])
         hidden = 10 * torch.randn(1, 5, 32)
-        fused = FusedMlp(decoder.read_mlp(module.requires_grad_(False)))
+        fused = FusedFeedForward(backend.compile_part(read_mlp(module.requires_grad_(False), backend)))
         assert torch.allclose(fused(hidden), module(hidden), rtol=1e-4, atol=1e-4), mlp_class
 
 
@@ -99,7 +128,11 @@ def test_every_listed_mlp_gives_the_output_of_transformers_class():
         ("gpt2", {}, "general forward path, because there is no fused path for gpt2 models"),
         ("llama", {"hidden_act": "relu"}, "general forward path, because the fused kernels do not have the activation"),
         ("llama", {"head_dim": 24}, "general forward path, because the CPU attention kernel does not support"),
-        ("llama", {"intermediate_size": 40}, "general forward path, because the widths of this model's MLP"),
+        (
+            "llama",
+            {"intermediate_size": 40},
+            "general forward path, because the CPU kernels take widths that are multiples",
+        ),
     ],
 )
 def test_the_log_names_the_forward_path_and_the_reason(tmp_path, caplog, architecture, changes, message):
@@ -109,12 +142,30 @@ def test_the_log_names_the_forward_path_and_the_reason(tmp_path, caplog, archite
     assert line.startswith(f"Using the {message}")
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "granitemoehybrid", "qwen3_next", "qwen3_5_text"])
-def test_a_hybrids_gated_mlps_are_fused(tmp_path, architecture):
+@pytest.mark.parametrize("architecture", ["lfm2", "granitemoehybrid", "qwen3_next", "qwen3_5_text", "gpt_oss"])
+def test_the_general_path_has_the_same_kernels_for_mlps_experts_and_mixers(tmp_path, monkeypatch, architecture):
+    monkeypatch.delitem(FAMILIES, architecture)
     folder, token_ids = checkpoints.build(architecture, tmp_path), steps.random_tokens(100)
     runner = steps.load(folder, threads=2)
-    assert any(isinstance(module, FusedMlp) for module in runner._forward._model.modules())
+    modules = [type(module) for module in runner._forward._model.modules()]
+    assert FusedFeedForward in modules
+    assert modules.count(FusedMixer) == len(runner.store.layout.recurrent)
+    assert not [each for each in modules if each.__name__.endswith("Experts")]
     assert relative_error(logits_in_pieces(runner, token_ids, 70), checkpoints.logits(folder, token_ids)) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", RECURRENT_MIXERS_ELSEWHERE)
+def test_other_models_with_a_listed_mixer_give_transformers_logits(tmp_path, architecture):
+    folder = checkpoints.build(architecture, tmp_path, **RECURRENT_MIXERS_ELSEWHERE[architecture])
+    runner, token_ids = steps.load(folder), steps.random_tokens(100)
+    assert any(isinstance(module, FusedMixer) for module in runner._forward._model.modules())
+    assert relative_error(logits_in_pieces(runner, token_ids, 70), checkpoints.logits(folder, token_ids)) < 1e-4
+
+
+def test_latent_attention_is_cached_in_its_latent_form(tmp_path):
+    runner, config = steps.load(checkpoints.build("deepseek_v3", tmp_path)), checkpoints.LATENT
+    per_token_and_layer = runner.block_bytes(0) / 4 / runner.kinds[0].block_size / config["num_hidden_layers"]
+    assert per_token_and_layer == config["kv_lora_rank"] + config["qk_rope_head_dim"]
 
 
 def test_an_mlp_with_other_code_or_another_activation_is_left_alone():
@@ -123,9 +174,14 @@ def test_an_mlp_with_other_code_or_another_activation_is_left_alone():
             return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=1000)) * self.up_proj(x))
 
     sizes = {"hidden_size": 32, "intermediate_size": 32}
-    assert decoder.read_mlp(LlamaMLP(transformers.LlamaConfig(**sizes)))
-    assert not decoder.read_mlp(Clamped(transformers.LlamaConfig(**sizes)))
-    assert not decoder.read_mlp(LlamaMLP(transformers.LlamaConfig(**sizes, hidden_act="relu")))
+    backend = CpuBackend(torch.float32)
+    assert read_mlp(LlamaMLP(transformers.LlamaConfig(**sizes)), backend)
+    for module in (
+        Clamped(transformers.LlamaConfig(**sizes)),
+        LlamaMLP(transformers.LlamaConfig(**sizes, hidden_act="relu")),
+    ):
+        with pytest.raises(NotFusableError):
+            read_mlp(module, backend)
 
 
 @pytest.mark.parametrize("wanted", [[], [39], [0, 17, 39], [39, 3, 4, 39], list(range(40))[::-1]])
@@ -157,12 +213,12 @@ def test_a_token_outside_the_embedding_is_refused(tiny_model):
 )
 def test_lookalikes_are_not_taken_for_the_common_decoder(architecture, changes):
     config = transformers.AutoConfig.for_model(architecture, **checkpoints.DENSE | changes)
-    with pytest.raises(decoder.NotFusableError):
-        decoder.read_decoder(transformers.AutoModelForCausalLM.from_config(config))
+    with pytest.raises(NotFusableError):
+        read.read_decoder(transformers.AutoModelForCausalLM.from_config(config), CpuBackend(torch.float32), 4096)
 
 
 def test_a_fused_path_that_fails_the_check_gives_way(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(decoder, "_read_norm", lambda module, family: decoder.Norm(2 * module.weight, 1e-6))
+    monkeypatch.setattr(read, "read_norm", lambda module, family: Norm(2 * module.weight, 1e-6))
     with caplog.at_level(logging.WARNING):
         runner, token_ids = steps.load(tiny_model), steps.random_tokens(30)
     assert isinstance(runner._forward, GeneralForward)
@@ -174,7 +230,7 @@ def test_a_fused_path_that_fails_the_check_gives_way(tiny_model, monkeypatch, ca
 def assert_bfloat16_is_as_close_as_transformers(folder, token_ids):
     """Both sides start from the same bfloat16 weights, so that only arithmetic differs."""
     runner = steps.load(folder, dtype="bfloat16")
-    assert isinstance(runner._forward, FusedForward)
+    assert isinstance(runner._forward, RecordedForward)
     models = [transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16) for _ in range(2)]
     with torch.no_grad():
         theirs, exact = (model(torch.tensor([token_ids])).logits[0].float() for model in (models[0], models[1].float()))
@@ -183,7 +239,7 @@ def assert_bfloat16_is_as_close_as_transformers(folder, token_ids):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text", "qwen3_5_text", "deepseek_v3"])
 def test_bfloat16_is_as_close_to_float32_as_transformers_own(tmp_path, monkeypatch, architecture, shape):
     monkeypatch.setattr(target, "host", lambda: SHAPES[shape])
     assert_bfloat16_is_as_close_as_transformers(checkpoints.build(architecture, tmp_path), steps.random_tokens(200))

@@ -11,10 +11,8 @@ from baton_worker.runner.kv.store import BlockStore
 attention_layers = st.builds(
     AttentionLayer, st.integers(1, 3), st.sampled_from([2, 6, 16]), st.sampled_from([None, 8, 40])
 )
-states = st.builds(
-    StateSpec, st.just("conv_states"), st.just(0), st.tuples(st.integers(1, 900)), st.just(torch.float32)
-)
-recurrent_layers = st.builds(RecurrentLayer, st.just("mixer"), st.just(0), st.tuples(states, states))
+states = st.builds(StateSpec, st.tuples(st.integers(1, 900)), st.just(torch.float32))
+recurrent_layers = st.builds(RecurrentLayer, st.tuples(states, states))
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

@@ -11,10 +11,9 @@ from transformers.models.llama import modeling_llama
 
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
-from baton_worker.runner.forward.families import FAMILIES
-from baton_worker.runner.forward.fused_cpu import FusedForward
-from baton_worker.runner.loading import load as loading
-from baton_worker.runner.loading import weights
+from baton_worker.runner.backends.cpu import RecordedForward
+from baton_worker.runner.decoder.families import FAMILIES
+from baton_worker.runner.loading import paths, weights
 from tests import checkpoints
 from tests.checkpoints import DENSE
 from tests.steps import load
@@ -91,7 +90,7 @@ def test_a_faint_leak_between_packed_sequences_is_found(llama, dtype, monkeypatc
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", leaky)
     monkeypatch.delitem(FAMILIES, "llama")  # the fused kernels would not run the leaky code
-    monkeypatch.setattr(loading, "fuse_mlps", lambda *_: None)
+    monkeypatch.setattr(paths, "fuse_feed_forwards", lambda *_, **__: None)
     assert "leak" in refusal(llama, dtype=dtype)
 
 
@@ -104,7 +103,7 @@ def test_a_faint_leak_between_packed_sequences_is_found(llama, dtype, monkeypatc
     ],
 )
 def test_a_forward_path_with_a_fault_is_refused(llama, fault, dtype, monkeypatch):
-    for path in (FusedForward, loading.GeneralForward):
+    for path in (RecordedForward, paths.GeneralForward):
         monkeypatch.setattr(
             path, "__call__", lambda self, batch, run=path.__call__: (fault(batch), run(self, batch))[1]
         )

@@ -27,12 +27,12 @@ def plan_batch(spans: Spans, pages: Tensor, wanted: list[int] | None = None) -> 
     return tile_batch(spans, block_size, min_tiles, wanted)
 
 
-def with_partials(batch: ops.AttentionBatch, num_heads: int, head_size: int) -> ops.AttentionBatch:
-    return batch._replace(partials=torch.empty(batch.num_entries, num_heads, head_size + LANES, dtype=torch.float32))
+def with_partials(batch: ops.AttentionBatch, num_heads: int, value_size: int) -> ops.AttentionBatch:
+    return batch._replace(partials=torch.empty(batch.num_entries, num_heads, value_size + LANES, dtype=torch.float32))
 
 
-def write_op(batch: Cell, pages: Tensor, key: Tensor, value: Tensor) -> ops.Write:
-    """`key` and `value` are float32 rows with one stride, each holding its heads side by side."""
+def write_op(batch: Cell, pages: Tensor, key: Tensor, value: Tensor | None) -> ops.Write:
+    """`key` and `value` are float32 rows with the same stride. Each row holds a token's heads side by side."""
     _, _, num_kv_heads, block_size, head_size = pages.shape
     return ops.Write(batch, pages, pages.stride(0), num_kv_heads, block_size, head_size, key, value, key.stride(0))
 
@@ -40,13 +40,16 @@ def write_op(batch: Cell, pages: Tensor, key: Tensor, value: Tensor) -> ops.Writ
 def attend_ops(
     batch: Cell, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None, result: Tensor
 ) -> list[ops.Op]:
-    """`query` is float32 `[num_tokens, num_heads * head_size]`, and `result` holds operands of that shape."""
-    _, _, num_kv_heads, block_size, head_size = pages.shape
-    group_size = query.shape[1] // (num_kv_heads * head_size)
+    """`query` is float32 `[num_tokens, num_heads * head_size]`. `result` is `[num_tokens, num_heads * value_size]`."""
+    _, num_parts, num_kv_heads, block_size, head_size = pages.shape
+    num_heads = query.shape[1] // head_size
+    group_size, value_size = num_heads // num_kv_heads, result.shape[1] // num_heads
     layout = (pages, pages.stride(0), num_kv_heads, block_size, head_size)
     return [
-        ops.Attend(batch, *layout, group_size, query, query.stride(0), scale, softcap or 0.0),
-        ops.Merge(batch, num_kv_heads, head_size, group_size, scale, sinks, result, result.stride(0)),
+        ops.Attend(
+            batch, *layout, group_size, query, query.stride(0), scale, softcap or 0.0, value_size, num_parts == 1
+        ),
+        ops.Merge(batch, num_kv_heads, value_size, group_size, scale, sinks, result, result.stride(0)),
     ]
 
 
@@ -62,29 +65,40 @@ class CpuAttention:
     def plan(cls, spans: Spans, pages: Tensor) -> Self:
         return cls(plan_batch(spans, pages))
 
-    def write(self, pages: Tensor, key: Tensor, value: Tensor) -> None:
-        Program(bundle_for(pages.dtype), [write_op(self._cell, pages, _rows(key), _rows(value))]).run()
+    def write(self, pages: Tensor, key: Tensor, value: Tensor | None) -> None:
+        Program(
+            bundle_for(pages.dtype), [write_op(self._cell, pages, _rows(key), None if value is None else _rows(value))]
+        ).run()
 
-    def attend(self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
+    def attend(
+        self,
+        pages: Tensor,
+        query: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
+        value_size: int | None = None,
+    ) -> Tensor:
         bundle = bundle_for(pages.dtype)
-        _, num_heads, head_size = query.shape
-        if self._batch.partials is None or self._batch.partials.shape[1:] != (num_heads, head_size + LANES):
-            self._batch = with_partials(self._batch, num_heads, head_size)
+        num_tokens, num_heads, head_size = query.shape
+        value_size = value_size or head_size
+        if self._batch.partials is None or self._batch.partials.shape[1:] != (num_heads, value_size + LANES):
+            self._batch = with_partials(self._batch, num_heads, value_size)
             self._cell.set(self._batch)
-        result = torch.empty(query.shape, dtype=operand_dtype(bundle))
+        result = torch.empty(num_tokens, num_heads * value_size, dtype=operand_dtype(bundle))
         sinks = None if sinks is None else sinks.float().contiguous()
         Program(bundle, attend_ops(self._cell, pages, _rows(query), scale, softcap, sinks, result)).run()
-        return result.to(query.dtype)
+        return result.to(query.dtype).view(num_tokens, num_heads, value_size)
 
     @staticmethod
     def to_plain(page: Tensor) -> Tensor:
         block_size, head_size = page.shape[2:]
         keys = _from_strips(page[0], head_size, block_size).transpose(1, 2)
-        return torch.stack([keys, _from_strips(page[1], block_size, head_size)])
+        return torch.stack([keys, *(_from_strips(values, block_size, head_size) for values in page[1:])])
 
     @staticmethod
     def from_plain(page: Tensor) -> Tensor:
-        return torch.stack([_to_strips(page[0].transpose(1, 2)), _to_strips(page[1])]).view(page.shape)
+        return torch.stack([_to_strips(page[0].transpose(1, 2)), *map(_to_strips, page[1:])]).view(page.shape)
 
 
 def _rows(heads: Tensor) -> Tensor:

@@ -8,10 +8,13 @@ The right-hand matrix of a product is stored in *strips* of 16 columns. A strip 
 strip is one vector of 16 four-byte words.
 """
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 LANES = 16
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 640
+MAX_EXPERTS = 1024
+MAX_STATE_SIZE = 128 * 256  # the numbers in one head's recurrent state
+BAND_ROWS = 132  # the most rows that a linear layer multiplies in one pass over its weight
 
 Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int32"]
@@ -44,7 +47,19 @@ class AttentionBatch(NamedTuple):
     num_queries: int
     query_offsets: Ints  # [num_queries + 1]: where each query's run in `query_entries` begins
     query_entries: Ints
-    partials: Floats  # [num_kv_heads, num_entries, group_size, head_size + 16]: weighted values, top score, weight
+    partials: Floats  # [num_kv_heads, num_entries, group_size, value_size + 16]: weighted values, top score, weight
+
+
+class StateBatch(NamedTuple):
+    """A step's spans, and where their recurrent states lie. A state is a range of floats in a block's pages."""
+
+    num_spans: int
+    offsets: Ints  # [num_spans + 1]: each span's first row
+    starts: Ints  # [num_spans]: the position of each span's first token. At 0, the state reads as zeros
+    blocks: Ints  # [num_spans, num_pages]
+    num_pages: int
+    pool: Floats
+    page_size: int  # in floats, and a multiple of 16
 
 
 # The values of `ending`: an op overwrites its target, adds to it, or applies an MLP's gate and stores the result.
@@ -67,10 +82,13 @@ class LookUp(NamedTuple):
 
 
 class Project(NamedTuple):
-    """A linear layer. With GATE, the strips alternate between gate and up, and the target has the type `Operands`."""
+    """A linear layer, or a stack of them: one for each head, or one for each expert.
+
+    With GATE, the strips alternate between gate and up, and the target has the type `Operands`.
+    """
 
     rows: Cell
-    weight: Floats  # this and the next four as in `LookUp`
+    weight: Floats  # this and the next four as in `LookUp`, for each matrix of the stack in turn
     narrow: int
     depth: int
     chunk: int
@@ -79,22 +97,67 @@ class Project(NamedTuple):
     source_stride: int
     bias: Floats
     ending: int
-    linear: float  # the result is `up * gate * sigmoid(linear * gate + cubic * gate**3)`
-    cubic: float
     target: Floats
     target_stride: int
+    # The fields of an `Activation`, for GATE.
+    linear: float = 0.0
+    cubic: float = 0.0
+    limit: float = 0.0
+    up_offset: float = 0.0
+    # Head `i` reads the source's columns from `i * head_stride` on. The heads' results lie side by side.
+    num_heads: int = 1
+    head_stride: int = 0
+    # For experts, the rows are the slots of a `SortByExpert`. ADD adds a slot's result to its token's row.
+    bands: Ints = None
+    slot_rows: Ints = None
+    slot_weights: Floats = None
 
 
 class Normalize(NamedTuple):
-    """An RMS norm. With STORE, the target has the type `Operands`."""
+    """An RMS norm of each run of `group_size` columns. The target may be the source."""
 
     rows: Cell
     source: Floats
     source_stride: int
     width: int
-    weight: Floats
+    group_size: int
+    weight: Floats  # [width]
     epsilon: float
     ending: int
+    target: Floats
+    narrow_target: int  # 1 if the target is bfloat16
+    target_stride: int
+
+
+# What `Multiply` makes of its factor first.
+AS_IS, SIGMOID, SILU = range(3)
+
+
+class Multiply(NamedTuple):
+    """`target = source * function(factor)`. Without a factor, this only converts between float32 and bfloat16."""
+
+    rows: Cell
+    source: Floats
+    narrow_source: int
+    source_stride: int
+    width: int
+    target: Floats
+    narrow_target: int
+    target_stride: int
+    factor: Floats = None
+    factor_stride: int = 0
+    factor_width: int = 0  # `width`, or 1 for one factor in each row
+    function: int = AS_IS
+
+
+class Gather(NamedTuple):
+    """Row `i` of the target becomes row `indexes[i]` of the source. Widths and strides count four-byte words."""
+
+    rows: Cell
+    indexes: Ints
+    source: Floats
+    source_stride: int
+    width: int
     target: Floats
     target_stride: int
 
@@ -103,16 +166,91 @@ class Rotate(NamedTuple):
     """Apply rotary embedding to the query and key heads in place, after an RMS norm if a weight is given."""
 
     rows: Cell
-    heads: Floats
-    stride: int
+    query: Floats
+    query_stride: int
+    key: Floats
+    key_stride: int
     num_heads: int
     num_kv_heads: int
     head_size: int
     query_weight: Floats
     key_weight: Floats
     epsilon: float
-    angles: Floats  # [num_rows, 2, rotary_size]: cosines, then sines
+    angles: Floats  # each row has `rotary_size / 2` cosines, and then as many sines
+    angle_stride: int
     rotary_size: int
+
+
+class Route(NamedTuple):
+    """Choose each row's experts from its router logits. The middle fields are those of a `Routing`."""
+
+    rows: Cell
+    logits: Floats
+    stride: int
+    num_experts: int
+    top_k: int
+    is_sigmoid: int
+    bias: Floats
+    num_groups: int
+    top_groups: int
+    normalizes: int
+    epsilon: float
+    scale: float
+    choices: Ints  # [num_rows, top_k]
+    weights: Floats  # [num_rows, top_k]
+
+
+class SortByExpert(NamedTuple):
+    """Give each choice a slot, such that each expert's slots are consecutive. A band is a run of one expert's slots."""
+
+    rows: Cell
+    num_experts: int
+    top_k: int
+    choices: Ints
+    weights: Floats
+    slots: Cell  # gets the number of slots, as `Rows`
+    slot_rows: Ints
+    slot_weights: Floats
+    bands: Ints  # the number of bands, and then for each its expert, its first slot and its stop slot
+
+
+class Convolve(NamedTuple):
+    """A causal convolution of each channel by itself. Its state is the last `num_taps - 1` rows of its input."""
+
+    batch: Cell
+    state_offset: int
+    source: Floats
+    source_stride: int
+    width: int
+    num_taps: int
+    weight: Floats  # [num_taps, width], for the oldest token first
+    bias: Floats
+    has_silu: int
+    target: Floats
+    target_stride: int
+
+
+class Scan(NamedTuple):
+    """Run a `Recurrence` over each span. Its state is `[num_heads, key_size, value_size]`."""
+
+    batch: Cell
+    state_offset: int
+    query: Floats
+    key: Floats
+    value: Floats
+    stride: int
+    step: Floats
+    strength: Floats  # given for the gated delta rule, and not for Mamba-2
+    gate_stride: int
+    num_heads: int
+    num_key_heads: int
+    key_size: int
+    value_size: int
+    decay_rate: Floats
+    step_bias: Floats
+    skip: Floats
+    target: Floats
+    target_stride: int
 
 
 class Write(NamedTuple):
@@ -125,7 +263,7 @@ class Write(NamedTuple):
     block_size: int
     head_size: int
     key: Floats
-    value: Floats
+    value: Floats  # None if the pages hold only keys
     stride: int
 
 
@@ -143,14 +281,16 @@ class Attend(NamedTuple):
     stride: int
     scale: float
     softcap: float  # 0 is none
+    value_size: int
+    keys_only: int  # 1 if the pages hold no values, and a token's value is the end of its key
 
 
 class Merge(NamedTuple):
-    """Join each query's partials into its output."""
+    """Join each query's partials into its token's row of the target."""
 
     batch: Cell
     num_kv_heads: int
-    head_size: int
+    value_size: int
     group_size: int
     scale: float
     sinks: Floats
@@ -173,10 +313,25 @@ class Pick(NamedTuple):
     token_ids: Ints
 
 
-Op = LookUp | Normalize | Project | Rotate | Write | Attend | Merge | Pick
-KINDS = (LookUp, Normalize, Project, Rotate, Write, Attend, Merge, Pick)
+Op = (
+    LookUp
+    | Normalize
+    | Multiply
+    | Gather
+    | Project
+    | Rotate
+    | Write
+    | Attend
+    | Merge
+    | Route
+    | SortByExpert
+    | Convolve
+    | Scan
+    | Pick
+)
+KINDS = get_args(Op)
 
 # In memory, a program is rows of int64. The first row holds the range of ops to run and the number of threads. Each
 # later row is one op: two task counters on a cache line of their own, the op's index in KINDS, and its fields.
-ROW_WORDS = 24
+ROW_WORDS = 32
 CLAIMED, DONE, KIND, FIELDS = 0, 1, 8, 9

@@ -18,7 +18,7 @@ DTYPES = (torch.float32, torch.bfloat16)
 _HEADER = struct.Struct("qqq")
 _LAYOUTS = {
     kind: struct.Struct("".join("d" if field is float else "q" for field in kind.__annotations__.values()))
-    for kind in (*ops.KINDS, ops.Rows, ops.AttentionBatch)
+    for kind in (*ops.KINDS, ops.Rows, ops.AttentionBatch, ops.StateBatch)
 }
 
 
@@ -38,7 +38,7 @@ class Cell:
     def __init__(self) -> None:
         self.words = array("q", [0] * ops.ROW_WORDS)
 
-    def set(self, value: ops.Rows | ops.AttentionBatch) -> None:
+    def set(self, value: ops.Rows | ops.AttentionBatch | ops.StateBatch) -> None:
         self._value = value  # keeps alive what the words point to
         _LAYOUTS[type(value)].pack_into(self.words, 0, *map(_word, value))
 

@@ -60,10 +60,18 @@ class TritonAttention:
         self.slots.copy_(torch.from_numpy(_slots(spans, self._block_size)))
         self._tables[: spans.tables.size].copy_(torch.from_numpy(spans.tables.ravel()))
 
-    def write(self, pages: Tensor, key: Tensor, value: Tensor) -> None:
-        pages[self.slots[:, 0], :, :, self.slots[:, 1]] = torch.stack([key, value], dim=1)
+    def write(self, pages: Tensor, key: Tensor, value: Tensor | None) -> None:
+        pages[self.slots[:, 0], :, :, self.slots[:, 1]] = torch.stack([key] if value is None else [key, value], dim=1)
 
-    def attend(self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
+    def attend(
+        self,
+        pages: Tensor,
+        query: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
+        value_size: int | None = None,
+    ) -> Tensor:
         query = query.contiguous()
         output = torch.empty_like(query)
         _, _, num_kv_heads, block_size, head_size = pages.shape

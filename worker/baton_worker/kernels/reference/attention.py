@@ -35,11 +35,19 @@ class ReferenceAttention:
     def plan(cls, spans: Spans, pages: Tensor) -> Self:
         return cls(spans, pages.shape[3], pages.device)
 
-    def write(self, pages: Tensor, key: Tensor, value: Tensor) -> None:
+    def write(self, pages: Tensor, key: Tensor, value: Tensor | None) -> None:
         page_ids, slots = self._locate(self._owners, self._positions)
-        pages[page_ids, :, :, slots] = torch.stack([key, value], dim=1)
+        pages[page_ids, :, :, slots] = torch.stack([key] if value is None else [key, value], dim=1)
 
-    def attend(self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
+    def attend(
+        self,
+        pages: Tensor,
+        query: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
+        value_size: int | None = None,
+    ) -> Tensor:
         output = query.new_empty(query.shape)
         for rows, num_keys in self._groups:
             at = self._positions[rows]  # [tiles, queries]
@@ -49,10 +57,11 @@ class ReferenceAttention:
             # The padding repeats the tile's last key. The slots after that key may hold NaN, which a mask would not
             # remove.
             page_ids, slots = self._locate(self._owners[rows[:, :1]], keys_at.minimum(at[:, -1:]))
-            key, value = pages[page_ids, :, :, slots].permute(2, 0, 3, 1, 4)
+            stored = pages[page_ids, :, :, slots].permute(2, 0, 3, 1, 4)
+            key, value = stored[0], stored[-1]
             attended = _attend(query[rows].transpose(1, 2), key, value, visible[:, None], scale, softcap, sinks)
             output[rows] = attended.transpose(1, 2)
-        return output
+        return output[..., -value_size:] if value_size else output
 
     @staticmethod
     def to_plain(page: Tensor) -> Tensor:

@@ -12,20 +12,9 @@ from torch import Tensor
 
 from baton_worker.cache.kinds import Attention
 from baton_worker.engine.step import Span
-from baton_worker.kernels.paged import PagedAttention, Spans
+from baton_worker.kernels.paged import PagedAttention, Spans, StateSpans
 from baton_worker.runner.kv.layout import KVPlace
 from baton_worker.runner.kv.store import BlockStore
-
-
-class StateGroup(Struct, frozen=True):
-    """Spans of equal length, which a recurrent layer can take as an ordinary batch.
-
-    All sequences that are generating have spans of one token, so they form one group.
-    """
-
-    rows: Tensor  # [num_spans, length]
-    blocks: Tensor  # [num_spans, num_pages]: where their states are
-    fresh: Tensor  # the indices of the spans that begin a sequence, and so have no state yet
 
 
 class ForwardBatch(Struct, frozen=True):
@@ -34,7 +23,7 @@ class ForwardBatch(Struct, frozen=True):
     positions: Tensor  # [num_tokens]: used only for position embeddings, not to find a token's place in the cache
     wanted: Tensor  # the rows whose logits are needed
     spans: dict[tuple[int, int], Spans]  # by a `KVPlace`'s kind and column
-    state_groups: list[StateGroup]
+    states: StateSpans | None  # None if the model has no recurrent layers
     # The attention plan for each entry of `spans`. It is made when a layer first needs it.
     plans: dict[tuple[int, int], PagedAttention] = field(default_factory=dict)
 
@@ -49,7 +38,7 @@ class ForwardBatch(Struct, frozen=True):
         token_ids = np.fromiter(chain.from_iterable(span.token_ids for span in spans), np.int64, offsets[-1])
         positions = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
-        columns, groups = {}, []
+        columns, states = {}, None
         for index, kind in enumerate(store.layout.kinds):
             tables = [span.tables[index] for span in spans]
             if isinstance(kind, Attention):
@@ -59,21 +48,50 @@ class ForwardBatch(Struct, frozen=True):
                 for column, column_tables in enumerate(padded):
                     columns[index, column] = Spans(offsets, starts, column_tables, kind.window)
             else:
-                blocks = np.stack([table[-1] for table in tables])
-                for length in np.unique(lengths):
-                    members = np.flatnonzero(lengths == length)
-                    rows, fresh = offsets[members, None] + np.arange(length), np.flatnonzero(starts[members] == 0)
-                    groups.append(StateGroup(on_device(rows), on_device(blocks[members]), on_device(fresh)))
+                states = StateSpans(offsets, starts, np.stack([table[-1] for table in tables]))
         rows = np.array(wanted, np.int64)
-        return cls(store, on_device(token_ids), on_device(positions), on_device(rows), columns, groups)
+        return cls(store, on_device(token_ids), on_device(positions), on_device(rows), columns, states)
 
-    def paged_layers(self) -> Iterator[tuple[KVPlace, Tensor, PagedAttention]]:
-        """For each attention layer in order: its place in a block, its pages, and its attention plan."""
-        for place, pages in zip(self.store.layout.attention, self.store.layer_pages, strict=True):
-            column = place.kind, place.column
-            if column not in self.plans:
-                self.plans[column] = self.store.kernel.plan(self.spans[column], pages)
-            yield place, pages, self.plans[column]
+    def paged_layer(self, index: int) -> tuple[KVPlace, Tensor, PagedAttention]:
+        """The attention layer with this index: its place in a block, its pages, and its attention plan."""
+        place, pages = self.store.layout.attention[index], self.store.layer_pages[index]
+        column = place.kind, place.column
+        if column not in self.plans:
+            self.plans[column] = self.store.kernel.plan(self.spans[column], pages)
+        return place, pages, self.plans[column]
+
+    def recurrent_states(self, index: int, which: slice = slice(None)) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """The spans in groups of equal length, for code that takes only ordinary batches.
+
+        Each group comes as its rows, `[num_spans, length]`, and copies of the states of the recurrent layer with this
+        index. The caller updates those copies, and they are written back when it asks for the next group.
+        """
+        store, spans = self.store, self.states
+        assert spans
+        placed = list(zip(store.layout.recurrent[index][0].states, store.layout.state_offsets(index), strict=True))[
+            which
+        ]
+        lengths = np.diff(spans.offsets)
+        for length in np.unique(lengths):
+            members = np.flatnonzero(lengths == length)
+            rows, blocks, fresh = (
+                torch.from_numpy(values).to(store.pool.device, torch.int64)
+                for values in (
+                    spans.offsets[members, None] + np.arange(length),
+                    spans.blocks[members],
+                    np.flatnonzero(spans.starts[members] == 0),
+                )
+            )
+            copies = [store.read_states(blocks, at, state.num_bytes).index_fill_(0, fresh, 0) for state, at in placed]
+            yield (
+                rows,
+                [
+                    copy.view(state.dtype).unflatten(1, state.shape)
+                    for copy, (state, _) in zip(copies, placed, strict=True)
+                ],
+            )
+            for copy, (_, at) in zip(copies, placed, strict=True):
+                store.write_states(blocks, at, copy)
 
 
 class Forward(Protocol):

@@ -1,6 +1,7 @@
 """The general forward path: transformers' own model runs on a packed batch, with Baton's paged attention."""
 
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,9 +26,10 @@ class GeneralForward:
     ) -> None:
         AttentionInterface.register(_IMPLEMENTATION, _attend)
         transformers_private.replace_attention(model, _IMPLEMENTATION)
-        for layer, offset in layout.recurrent:
-            mixer = model.get_submodule(layer.mixer)
-            mixer.forward = packed_mixer(mixer.forward, layer, offset)
+        for index, (layer, _) in enumerate(layout.recurrent):
+            if layer.module:
+                mixer = model.get_submodule(layer.module)
+                mixer.forward = packed_mixer(mixer.forward, layer, index)
         if linear:
             _replace_linears(model, linear)
         self._model = model
@@ -39,7 +41,7 @@ class GeneralForward:
             logits_to_keep=batch.wanted,
             use_cache=False,
             packed_batch=batch,
-            paged_layers=batch.paged_layers(),
+            paged_layers=map(batch.paged_layer, count()),
         ).logits
         return logits[0]
 

@@ -23,15 +23,17 @@ class AttentionLayer(Struct, frozen=True):
     window: int | None
     # If this layer stores no KV of its own, this is the index of the earlier layer whose KV it reads.
     source: int | None = None
+    has_values: bool = True  # Latent attention stores only keys.
 
 
 class StateSpec(Struct, frozen=True):
     """Describes one tensor that a recurrent layer keeps for each sequence."""
 
-    field: str  # `conv_states` or `recurrent_states`, as transformers' cache names them
-    index: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    # For a mixer of transformers' own: the field of its cache that has this state, and the state's index there.
+    field: str = ""
+    index: int = 0
 
     @property
     def num_bytes(self) -> int:
@@ -39,9 +41,10 @@ class StateSpec(Struct, frozen=True):
 
 
 class RecurrentLayer(Struct, frozen=True):
-    mixer: str  # the name of the module that reads and writes the states
-    cache_index: int  # its layer in transformers' cache
     states: tuple[StateSpec, ...]
+    # For a mixer of transformers' own: the name of its module, and its layer in transformers' cache.
+    module: str | None = None
+    cache_index: int = 0
 
 
 class KVPlace(Struct, frozen=True):
@@ -50,7 +53,7 @@ class KVPlace(Struct, frozen=True):
     kind: int
     column: int  # which of the block's pages
     offset: int  # in bytes
-    shape: tuple[int, int, int, int]  # 2, num_kv_heads, block_size, head_size
+    shape: tuple[int, int, int, int]  # 2 or, for keys only, 1; then num_kv_heads, block_size, head_size
     writes: bool = True  # False if this layer only reads the KV that another layer writes
 
 
@@ -76,7 +79,7 @@ class KVLayout(Struct, frozen=True):
         block_size: int,
         dtype: torch.dtype,
     ) -> Self:
-        shapes = [(2, layer.num_kv_heads, block_size, layer.head_size) for layer in attention]
+        shapes = [(1 + layer.has_values, layer.num_kv_heads, block_size, layer.head_size) for layer in attention]
         windows = sorted({layer.window for layer in attention}, key=lambda window: -(window or math.inf))
         owners = [
             [index for index, layer in enumerate(attention) if layer.window == window and layer.source is None]
@@ -103,6 +106,11 @@ class KVLayout(Struct, frozen=True):
             kinds.append(Recurrent(block_size=block_size, num_pages=ceil_div(state_bytes, page_bytes)))
         ordered = [places[index] for index in range(len(attention))]
         return cls(dtype, page_bytes, tuple(kinds), ordered, list(zip(recurrent, offsets, strict=True)), state_bytes)
+
+    def state_offsets(self, index: int) -> list[int]:
+        """Where each state of the recurrent layer with this index begins in a block, in bytes."""
+        layer, offset = self.recurrent[index]
+        return list(accumulate((state.num_bytes for state in layer.states[:-1]), initial=offset))
 
 
 def _page_bytes(sizes: list[list[int]]) -> int:

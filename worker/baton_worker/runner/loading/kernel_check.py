@@ -16,6 +16,7 @@ from baton_worker.kernels.paged import Spans
 from baton_worker.kernels.reference import sampling as reference
 from baton_worker.kernels.reference.attention import ReferenceAttention
 from baton_worker.runner.forward.batch import Forward
+from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.loading.startup_check import StartupCheck
 
 _PROMPT_TOKENS = 130
@@ -34,19 +35,25 @@ class Variant(Struct, frozen=True):
     has_sinks: bool = False
 
 
-def verify(check: StartupCheck, forward: Forward, device: torch.device) -> None:
+def verify(check: StartupCheck, forward: Forward, layout: KVLayout, device: torch.device) -> None:
     """Run both parts of the start-up check. The first part records the variants that the second must check."""
     variants = set()
 
     class RecordingAttention(TritonAttention):
         def attend(
-            self, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+            self,
+            pages: Tensor,
+            query: Tensor,
+            scale: float,
+            softcap: float | None,
+            sinks: Tensor | None,
+            value_size: int | None = None,
         ) -> Tensor:
             has_sinks = sinks is not None
             variants.add(Variant(pages.shape[1:], pages.dtype, query.shape[1], scale, self.window, softcap, has_sinks))
-            return super().attend(pages, query, scale, softcap, sinks)
+            return super().attend(pages, query, scale, softcap, sinks, value_size)
 
-    check.verify(forward, RecordingAttention)
+    check.verify(forward, layout, RecordingAttention)
     for variant in variants:
         if not attends_right(variant, device):
             raise _refusal(f"attention kernel is wrong for {variant}")

@@ -2,12 +2,12 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from baton_shared.checkpoint import Checkpoint
@@ -16,18 +16,13 @@ from baton_worker.cache import capacity
 from baton_worker.runner.device import hardware
 from baton_worker.runner.device.heap import settle_heap
 from baton_worker.runner.device.memory import Memory, largest_step, memory_of_gpu, memory_of_host
-from baton_worker.runner.forward import fused_cpu
-from baton_worker.runner.forward.batch import Forward
 from baton_worker.runner.forward.cuda_graphs import with_graphs
-from baton_worker.runner.forward.decoder import NotFusableError
-from baton_worker.runner.forward.fused_mlp import fuse_mlps
-from baton_worker.runner.forward.general import GeneralForward
 from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading import weights
 from baton_worker.runner.loading.config import UnservableError, describe, servable_config, stable_positions
+from baton_worker.runner.loading.paths import PathChooser
 from baton_worker.runner.loading.startup_check import StartupCheck
-from baton_worker.runner.loading.trace import trace_layers
 from baton_worker.runner.model_runner import ModelRunner
 from baton_worker.settings import WorkerSettings
 from baton_worker.transfer.mapped_pool import Mapping, SharedPools
@@ -44,17 +39,13 @@ class LoadedModel(Struct):
     dtype: torch.dtype
     num_positions: int
 
-    def trace(self, block_size: int) -> KVLayout:
-        return KVLayout.plan(*trace_layers(self.model, self.num_positions), block_size, self.dtype)
-
 
 def load_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> ModelRunner:
     """Download, load and check the model, and give it a pool. Call this in the thread that will run the steps."""
     loaded = open_model(settings, checkpoint)
     with refusing_failures(loaded.model.config), torch.no_grad():
-        layout = loaded.trace(settings.block_size)
-        check = StartupCheck(loaded.model, layout, loaded.num_positions)
-    runner = build_runner(loaded, layout, check, settings)
+        check = StartupCheck(loaded.model, settings.block_size, loaded.num_positions)
+    runner = build_runner(loaded, check, settings)
     del loaded, check
     settle_heap()
     return runner
@@ -82,14 +73,22 @@ def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> LoadedModel:
     return LoadedModel(model, weights.fingerprint(files), device, dtype, num_positions)
 
 
-def build_runner(loaded: LoadedModel, layout: KVLayout, check: StartupCheck, settings: WorkerSettings) -> ModelRunner:
+def build_runner(loaded: LoadedModel, check: StartupCheck, settings: WorkerSettings) -> ModelRunner:
     """Choose and check a forward path for a model that is already on its device, and allocate its pool."""
     device = loaded.device
     weight_bytes = sum(parameter.nbytes for parameter in loaded.model.parameters())
-    kernels = hardware.choose_kernels(device, loaded.dtype, (place.shape[-1] for place in layout.attention))
-    make_runner = partial(ModelRunner, kernels=kernels, weights=loaded.weights, vocab_size=check.vocab_size)
+    chooser = PathChooser(
+        model=loaded.model,
+        check=check,
+        device=device,
+        dtype=loaded.dtype,
+        num_positions=loaded.num_positions,
+        block_size=settings.block_size,
+        is_sharded=settings.tensor_parallel > 1,
+    )
     with refusing_failures(loaded.model.config), torch.no_grad():
-        forward = _choose_forward(loaded, layout, kernels, check, is_sharded=settings.tensor_parallel > 1)
+        forward, layout, kernels = structs.astuple(chooser.choose())
+        make_runner = partial(ModelRunner, kernels=kernels, weights=loaded.weights, vocab_size=check.vocab_size)
         if device.type == "cuda":
             num_pages = max(kind.num_pages for kind in layout.kinds)
             trial = make_runner(
@@ -104,42 +103,6 @@ def build_runner(loaded: LoadedModel, layout: KVLayout, check: StartupCheck, set
         if hardware.runs_triton(device):
             forward = with_graphs(forward, store, min(settings.max_running, settings.step_budget), max_model_len)
     return make_runner(forward, store, max_model_len=max_model_len, shared=shared)
-
-
-def _choose_forward(
-    loaded: LoadedModel, layout: KVLayout, kernels: hardware.Kernels, check: StartupCheck, *, is_sharded: bool
-) -> Forward:
-    """The fused path if the model can take it and it passes the check, and otherwise the general path."""
-    fuse: Callable[[], Forward]
-    verify: Callable[[Forward], None]
-    if hardware.runs_triton(loaded.device):
-        # These two modules import Triton, which a host without a GPU may not have.
-        from baton_worker.runner.forward import fused_gpu
-        from baton_worker.runner.loading import kernel_check
-
-        name, fuse = "fused GPU", partial(fused_gpu.fuse, loaded.model, loaded.num_positions, is_sharded)
-        verify = partial(kernel_check.verify, check, device=loaded.device)
-    else:
-        name, fuse = "fused CPU", partial(fused_cpu.fuse, loaded.model, kernels.attention, is_sharded)
-        verify = partial(check.verify, kernel=kernels.attention)
-    try:
-        fused = fuse()
-        verify(fused)
-    except NotFusableError as error:
-        log.info("Using the general forward path, because %s", error)
-    except UnservableError:
-        log.warning("Using the general forward path, which is slower, because the %s path failed its check", name)
-    else:
-        log.info("Using the %s forward path", name)
-        return fused
-
-    # The CPU's own linear layers do not exchange results between ranks, so a sharded model keeps torch's.
-    linear = None if is_sharded else kernels.linear
-    if linear:
-        fuse_mlps(loaded.model)
-    general = GeneralForward(loaded.model, layout, linear)
-    verify(general)
-    return general
 
 
 def _size_pool(settings: WorkerSettings, layout: KVLayout, loaded: LoadedModel, memory: Memory) -> tuple[int, int]:

@@ -28,12 +28,11 @@ TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
 
 class StartupCheck:
-    def __init__(self, model: PreTrainedModel, layout: KVLayout, num_positions: int) -> None:
+    def __init__(self, model: PreTrainedModel, block_size: int, num_positions: int) -> None:
         """Record the model's own logits. Call this before the general path changes the model."""
-        self._layout = layout
         self._model_type = model.config.model_type
         self._device = model.device
-        length = min(layout.kinds[0].block_size + 4, num_positions)
+        length = min(block_size + 4, num_positions)
         self._cuts = [*_CUTS, (0, *(length - _SHORT_LENGTH + cut for cut in _CUTS[0][1:]))]
 
         random = np.random.default_rng(0)
@@ -53,14 +52,14 @@ class StartupCheck:
             self._expected += logits[:, -_SHORT_LENGTH:].float()
         self.vocab_size: int = logits.shape[-1]
 
-    def move(self, layout: KVLayout, device: torch.device) -> None:
+    def move(self, device: torch.device) -> None:
         """From now on, check one rank's shard of the same model, on that rank's device."""
-        self._layout, self._device = layout, device
+        self._device = device
         self._positions = [positions.to(device) for positions in self._positions]
         self._expected = [logits.to(device) for logits in self._expected]
 
-    def verify(self, forward: Forward, kernel: type[PagedAttention]) -> None:
-        errors = self._errors(forward, kernel)
+    def verify(self, forward: Forward, layout: KVLayout, kernel: type[PagedAttention]) -> None:
+        errors = self._errors(forward, layout, kernel)
         # We take medians, because rounding alone may send a single token to another expert. A real fault spoils a whole
         # sequence, or one position of all sequences.
         worst = float(torch.cat([errors.median(dim=0).values, errors.median(dim=1).values]).max())
@@ -68,19 +67,19 @@ class StartupCheck:
             raise UnservableError(
                 self._model_type, "in a packed batch its sequences leak into each other, or it gives NaN"
             )
-        if worst > TOLERANCES[self._layout.dtype]:
+        if worst > TOLERANCES[layout.dtype]:
             raise UnservableError(
                 self._model_type, f"in a packed batch its logits differ from its own forward pass's by {worst:.1%}"
             )
 
-    def _errors(self, forward: Forward, kernel: type[PagedAttention]) -> Tensor:
+    def _errors(self, forward: Forward, layout: KVLayout, kernel: type[PagedAttention]) -> Tensor:
         """The errors of the last tokens of each sequence, `[num_sequences, _SHORT_LENGTH]`."""
-        widths = [kind.num_pages for kind in self._layout.kinds]
+        widths = [kind.num_pages for kind in layout.kinds]
         pages = np.arange(2 * (len(self._cuts) + 1) * sum(widths), dtype=np.int32)
         *tables, nan_tables = (
             np.split(blocks, np.cumsum(widths)[:-1], axis=1) for blocks in pages[::-1].reshape(-1, 2, sum(widths))
         )
-        store = BlockStore.allocate(self._layout, len(pages), self._device, kernel)
+        store = BlockStore.allocate(layout, len(pages), self._device, kernel)
         store.pool.fill_(0xFF)
 
         pieces: list[list[Tensor]] = [[] for _ in self._cuts]

@@ -98,13 +98,13 @@ class _Tracer:
             return
         for index, cached in enumerate(self.cache.layers):
             states = tuple(
-                StateSpec(field, state_index, tuple(tensor.shape[1:]), tensor.dtype)
+                StateSpec(tuple(tensor.shape[1:]), tensor.dtype, field, state_index)
                 for field in ("conv_states", "recurrent_states")
                 for state_index, tensor in getattr(cached, field, {}).items()
                 if tensor is not None
             )
             if states and index not in self.recurrent:
-                self.recurrent[index] = RecurrentLayer(name, index, states)
+                self.recurrent[index] = RecurrentLayer(states, name, index)
                 self._check_resumes(module, self.recurrent[index], args[0] if args else kwargs["hidden_states"])
 
     def _window(self, mask: Any) -> int | None:

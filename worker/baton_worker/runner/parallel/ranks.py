@@ -30,6 +30,7 @@ from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading import load
 from baton_worker.runner.loading.startup_check import StartupCheck
+from baton_worker.runner.loading.trace import trace_layers
 from baton_worker.runner.model_runner import ModelRunner
 from baton_worker.runner.parallel.sharding import UnshardableError, shard
 from baton_worker.settings import WorkerSettings
@@ -140,8 +141,8 @@ def load_parallel(settings: WorkerSettings, checkpoint: Checkpoint) -> ParallelR
         os.environ.setdefault(variable, "lo")
     loaded = load.open_model(structs.replace(settings, device=devices[0]), checkpoint)
     with load.refusing_failures(loaded.model.config), torch.no_grad():
-        whole = loaded.trace(settings.block_size)
-        check = StartupCheck(loaded.model, whole, loaded.num_positions)
+        whole = KVLayout.plan(*trace_layers(loaded.model, loaded.num_positions), settings.block_size, loaded.dtype)
+        check = StartupCheck(loaded.model, settings.block_size, loaded.num_positions)
     shard(loaded.model, 0, size)
     is_by_heads = any(name.endswith("k_proj") and style == "colwise" for name, style in loaded.model.tp_plan.items())
     if is_by_heads and (odd := {place.shape[1] for place in whole.attention if place.shape[1] % size}):
@@ -171,9 +172,8 @@ def _join(loaded: load.LoadedModel, setup: _RankSetup) -> ModelRunner:
     )
     with load.refusing_failures(loaded.model.config), torch.no_grad():
         loaded.model.to(loaded.device)
-        layout = loaded.trace(settings.block_size)
-    setup.check.move(layout, loaded.device)
-    return load.build_runner(loaded, layout, setup.check, settings)
+    setup.check.move(loaded.device)
+    return load.build_runner(loaded, setup.check, settings)
 
 
 def _start_follower(rank: int) -> _Channel:

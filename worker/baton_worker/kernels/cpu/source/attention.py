@@ -19,7 +19,7 @@ from baton_worker.kernels.cpu.source.language import (
     scratch,
     share,
 )
-from baton_worker.kernels.cpu.source.product import multiply
+from baton_worker.kernels.cpu.source.product import Strided, multiply
 from baton_worker.kernels.cpu.source.vectors import (
     LOG2_E,
     Vector,
@@ -33,12 +33,14 @@ from baton_worker.kernels.cpu.source.vectors import (
     store,
     tanh,
     total,
+    transpose,
 )
 
 # A row is one head of one query token. These constants set how many rows one pass handles, and how many keys it reads
 # before it rescales the running softmax.
 _PASS_ROWS = 48
 _PASS_KEYS = 512
+_VALUE_COLUMNS = 4 * LANES
 _SCORE_STRIDE = _PASS_KEYS + LANES
 # The top score of a row that has seen no key yet. It is finite, so that subtracting it from itself gives no NaN.
 _UNSEEN = -1e30
@@ -47,6 +49,7 @@ _NARROW_WEIGHTS = BUNDLE.narrow_operands
 _read_batch = reader(AttentionBatch)
 _head = scratch(MAX_HEAD_SIZE)
 _queries = scratch(_PASS_ROWS * MAX_HEAD_SIZE)
+_values = scratch(_VALUE_COLUMNS * 256)  # for the largest block
 _scores = scratch(_PASS_ROWS * _SCORE_STRIDE)
 
 
@@ -84,11 +87,16 @@ def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
         for step in range(op.head_size // pair):
             as_words(column)[step * LANES] = as_words(rounded)[step]
 
-        _copy(op.value + source, rounded, op.head_size)
-        row = keys + (_to_values(op) + slot // pair * pair * LANES + slot % pair)
         # A product reads both halves of a bfloat16 pair. A NaN left in the second half would spread even with a weight
         # of 0.
         ends_in_pair = slot % pair < pair - 1 and (token + 1 == batch.num_tokens or batch.spans[token + 1] != span)
+        if not is_given(op.value):
+            for step in range(op.head_size // pair if ends_in_pair else 0):
+                as_words(column)[step * LANES + 1] = 0
+            continue
+
+        _copy(op.value + source, rounded, op.head_size)
+        row = keys + (_to_values(op) + slot // pair * pair * LANES + slot % pair)
         for at in range(0, op.head_size, LANES):
             for lane in range(LANES):
                 row[at * op.block_size + lane * pair] = rounded[at + lane]
@@ -118,7 +126,7 @@ def attend(op: Attend, task: int, num_tasks: int, num_threads: int) -> None:
 def _attend_rows(
     op: Attend, batch: AttentionBatch, head: int, first: int, num_rows: int, first_key: int, stop_key: int
 ) -> None:
-    stride = op.head_size + LANES
+    stride = op.value_size + LANES
     partials = batch.partials + (head * batch.num_entries * op.group_size + first) * stride
     queries, scores = as_operands(_queries()), _scores()
     weights = as_operands(scores)  # each row overwrites its own scores
@@ -135,7 +143,7 @@ def _attend_rows(
         _copy(query, queries + row * op.head_size, op.head_size)
         for at in range(0, stride, LANES):
             store(partials + (row * stride + at), spread(0.0))
-        partials[row * stride + op.head_size] = _UNSEEN
+        partials[row * stride + op.value_size] = _UNSEEN
     table = batch.tables + batch.spans[batch.entries[first // op.group_size]] * batch.table_stride
     stop_key = min(stop_key, last_position + 1)
 
@@ -147,7 +155,7 @@ def _attend_rows(
             if key + op.block_size < stop:
                 following = _keys(op, table, head, key + op.block_size)
             else:
-                following = _keys(op, table, head, start) + _to_values(op)
+                following = _keys(op, table, head, start) + (0 if op.keys_only else _to_values(op))
             shape = (num_rows, ceil_div(min(op.block_size, stop - key), LANES), op.head_size)
             result = (scores + (key - start), _SCORE_STRIDE)
             multiply((queries, op.head_size), (keys, op.head_size * LANES), result, shape, False, following)
@@ -165,8 +173,30 @@ def _attend_rows(
             if key + op.block_size < stop:
                 following = following + _to_values(op)
             depth = ceil_div(min(op.block_size, stop - key), per_word(values)) * per_word(values)
-            left, shape = (weights + (key - start), weight_stride), (num_rows, op.head_size // LANES, depth)
-            multiply(left, (values, op.block_size * LANES), (partials, stride), shape, True, following)
+            left, shape = (weights + (key - start), weight_stride), (num_rows, op.value_size // LANES, depth)
+            if op.keys_only:
+                _add_values_of_keys(op, left, _keys(op, table, head, key), partials, num_rows, depth)
+            else:
+                multiply(left, (values, op.block_size * LANES), (partials, stride), shape, True, following)
+
+
+@inline
+def _add_values_of_keys(
+    op: Attend, weights: Strided, keys: Pointer, partials: Pointer, num_rows: int, depth: int
+) -> None:
+    """Where a value is the end of its key, turn a block's keys into strips of values, a few strips at a time."""
+    values, strip_stride = as_pages(_values()), op.block_size * LANES
+    for first in range(0, op.value_size, _VALUE_COLUMNS):
+        num_strips = min(_VALUE_COLUMNS, op.value_size - first) // LANES
+        ends = keys + (op.head_size - op.value_size + first) * LANES
+        for token in range(0, depth, LANES):
+            for strip in range(num_strips):
+                transpose(
+                    ends + (token * op.head_size + strip * LANES * LANES),
+                    values + (strip * strip_stride + token * LANES),
+                )
+        result = (partials + first, op.value_size + LANES)
+        multiply(weights, (values, strip_stride), result, (num_rows, num_strips, depth), True, values)
 
 
 @inline
@@ -184,24 +214,24 @@ def _find_top(op: Attend, scores: Pointer, num_keys: int, seen: tuple[int, int],
         place = scores + index * LANES
         store(place, if_less(lane_numbers(), seen[1] - index * LANES, load(place), -math.inf))
 
-    old_top = partial[op.head_size]
+    old_top = partial[op.value_size]
     tops = spread(old_top)
     for index in range(num_vectors):
         tops = maximum(tops, load(scores + index * LANES))
     top = largest(tops)
-    _rescale(partial, op.head_size + LANES, exp2(spread(old_top - top) * (op.scale * LOG2_E)))
-    partial[op.head_size] = top
+    _rescale(partial, op.value_size + LANES, exp2(spread(old_top - top) * (op.scale * LOG2_E)))
+    partial[op.value_size] = top
 
 
 @inline
 def _weigh(op: Attend, scores: Pointer, num_keys: int, partial: Pointer) -> None:
     """Turn one row's scores into weights."""
-    top, rate, sums = partial[op.head_size], spread(op.scale * LOG2_E), spread(0.0)
+    top, rate, sums = partial[op.value_size], spread(op.scale * LOG2_E), spread(0.0)
     for index in range(ceil_div(num_keys, LANES)):
         weights = exp2((load(scores + index * LANES) - top) * rate, _NARROW_WEIGHTS)
         store(as_operands(scores) + index * LANES, weights)
         sums += weights
-    partial[op.head_size + 1] += total(sums)
+    partial[op.value_size + 1] += total(sums)
 
 
 @function
@@ -212,7 +242,7 @@ def count_merge(op: Merge, num_threads: int) -> int:
 @function
 def merge(op: Merge, task: int, num_tasks: int, num_threads: int) -> None:
     batch = _read_batch(op.batch)
-    stride = op.head_size + LANES
+    stride = op.value_size + LANES
     entry_stride = op.group_size * stride
     rate = spread(op.scale * LOG2_E)
     sums = _head()
@@ -226,19 +256,21 @@ def merge(op: Merge, task: int, num_tasks: int, num_threads: int) -> None:
             sink = op.sinks[head] / op.scale if is_given(op.sinks) else -math.inf
             top = sink
             for index in range(num_entries):
-                top = max(top, partials[entries[index] * entry_stride + op.head_size])
+                top = max(top, partials[entries[index] * entry_stride + op.value_size])
 
             weight = exp2(spread(sink - top) * rate)
-            for at in range(0, op.head_size, LANES):
+            for at in range(0, op.value_size, LANES):
                 store(sums + at, spread(0.0))
             for index in range(num_entries):
                 partial = partials + entries[index] * entry_stride
-                factor = exp2(spread(partial[op.head_size] - top) * rate)
-                weight += factor * partial[op.head_size + 1]
-                for at in range(0, op.head_size, LANES):
+                factor = exp2(spread(partial[op.value_size] - top) * rate)
+                weight += factor * partial[op.value_size + 1]
+                for at in range(0, op.value_size, LANES):
                     store(sums + at, load(partial + at) * factor + load(sums + at))
-            _rescale(sums, op.head_size, 1.0 / weight)
-            _copy(sums, op.target + (query * op.target_stride + head * op.head_size), op.head_size)
+            _rescale(sums, op.value_size, 1.0 / weight)
+            _copy(
+                sums, op.target + (batch.entries[entries[0]] * op.target_stride + head * op.value_size), op.value_size
+            )
 
 
 @inline

@@ -1,13 +1,12 @@
-"""Embedding, norms and rotary embedding."""
+"""The ops that treat each row by itself: embedding, norms, elementwise products and rotary embedding."""
 
 import math
 
-from baton_worker.kernels.cpu.ops import ADD, LANES, LookUp, Normalize, Rotate
+from baton_worker.kernels.cpu.ops import ADD, AS_IS, LANES, SILU, Gather, LookUp, Multiply, Normalize, Rotate, Route
 from baton_worker.kernels.cpu.source.language import (
     Pointer,
     as_bfloats,
     as_ints,
-    as_operands,
     ceil_div,
     function,
     inline,
@@ -15,11 +14,11 @@ from baton_worker.kernels.cpu.source.language import (
     share,
 )
 from baton_worker.kernels.cpu.source.projection import read_rows, strip_place
-from baton_worker.kernels.cpu.source.vectors import Vector, load, spread, store, total
+from baton_worker.kernels.cpu.source.vectors import Vector, load, sigmoid, spread, store, total
 
 
 @function
-def count_rowwise(op: LookUp | Normalize | Rotate, num_threads: int) -> int:
+def count_rowwise(op: LookUp | Normalize | Multiply | Gather | Rotate | Route, num_threads: int) -> int:
     return min(ceil_div(read_rows(op.rows).num_rows, 4), num_threads)
 
 
@@ -45,13 +44,46 @@ def normalize(op: Normalize, task: int, num_tasks: int, num_threads: int) -> Non
     first, stop = share(read_rows(op.rows).num_rows, task, num_tasks)
     for row in range(first, stop):
         source = op.source + row * op.source_stride
-        factor = _inverse_rms(source, op.width, op.epsilon)
+        for group in range(0, op.width, op.group_size):
+            factor = _inverse_rms(source + group, op.group_size, op.epsilon)
+            for at in range(group, group + op.group_size, LANES):
+                value, place = load(source + at) * factor * load(op.weight + at), row * op.target_stride + at
+                if op.ending == ADD:
+                    value += load(op.target + place)
+                _store_result(op, place, value)
+
+
+@function
+def multiply_rows(op: Multiply, task: int, num_tasks: int, num_threads: int) -> None:
+    first, stop = share(read_rows(op.rows).num_rows, task, num_tasks)
+    for row in range(first, stop):
+        factors = op.factor + row * op.factor_stride
         for at in range(0, op.width, LANES):
-            value, place = load(source + at) * factor * load(op.weight + at), row * op.target_stride + at
-            if op.ending == ADD:
-                store(op.target + place, value + load(op.target + place))
-            else:
-                store(as_operands(op.target) + place, value)
+            place = row * op.source_stride + at
+            value = load(as_bfloats(op.source) + place) if op.narrow_source else load(op.source + place)
+            if is_given(op.factor):
+                factor = spread(factors[0]) if op.factor_width == 1 else load(factors + at)
+                if op.function != AS_IS:
+                    factor = sigmoid(factor) * factor if op.function == SILU else sigmoid(factor)
+                value *= factor
+            _store_result(op, row * op.target_stride + at, value)
+
+
+@function
+def gather(op: Gather, task: int, num_tasks: int, num_threads: int) -> None:
+    first, stop = share(read_rows(op.rows).num_rows, task, num_tasks)
+    for row in range(first, stop):
+        source, target = op.source + op.indexes[row] * op.source_stride, op.target + row * op.target_stride
+        for at in range(0, op.width, LANES):
+            store(target + at, load(source + at))
+
+
+@inline
+def _store_result(op: Normalize | Multiply, place: int, value: Vector) -> None:
+    if op.narrow_target:
+        store(as_bfloats(op.target) + place, value)
+    else:
+        store(op.target + place, value)
 
 
 @function
@@ -60,12 +92,14 @@ def rotate(op: Rotate, task: int, num_tasks: int, num_threads: int) -> None:
     half = op.rotary_size // 2
     whole = half // LANES * LANES
     for row in range(first, stop):
-        cos = op.angles + row * 2 * op.rotary_size
-        sin = cos + op.rotary_size
+        cos = op.angles + row * op.angle_stride
+        sin = cos + half
         for index in range(op.num_heads + op.num_kv_heads):
-            front = op.heads + (row * op.stride + index * op.head_size)
+            if index < op.num_heads:
+                front, weight = op.query + (row * op.query_stride + index * op.head_size), op.query_weight
+            else:
+                front, weight = op.key + (row * op.key_stride + (index - op.num_heads) * op.head_size), op.key_weight
             back = front + half
-            weight = op.query_weight if index < op.num_heads else op.key_weight
             if is_given(weight):
                 factor = _inverse_rms(front, op.head_size, op.epsilon)
                 for at in range(0, op.head_size, LANES):

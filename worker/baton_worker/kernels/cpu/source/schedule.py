@@ -10,7 +10,7 @@ from typing import Any
 
 from baton_worker.kernels.cpu import ops
 from baton_worker.kernels.cpu.ops import CLAIMED, DONE, FIELDS, KIND, ROW_WORDS
-from baton_worker.kernels.cpu.source import attention, projection, rowwise, sampling
+from baton_worker.kernels.cpu.source import attention, projection, recurrence, routing, rowwise, sampling
 from baton_worker.kernels.cpu.source.language import (
     BUNDLE,
     Pointer,
@@ -65,6 +65,12 @@ def _also_running(kind: Any, count: Callable[..., int], work: Callable[..., None
 
 _SAMPLING: list[Any] = [(ops.Pick, sampling.count_pick, sampling.pick)]
 _MODEL: list[Any] = [
+    (ops.Scan, recurrence.count_scan, recurrence.scan),
+    (ops.Convolve, recurrence.count_convolve, recurrence.convolve),
+    (ops.SortByExpert, routing.count_sort, routing.sort_by_expert),
+    (ops.Route, rowwise.count_rowwise, routing.route),
+    (ops.Gather, rowwise.count_rowwise, rowwise.gather),
+    (ops.Multiply, rowwise.count_rowwise, rowwise.multiply_rows),
     (ops.LookUp, rowwise.count_rowwise, rowwise.look_up),
     (ops.Normalize, rowwise.count_rowwise, rowwise.normalize),
     (ops.Rotate, rowwise.count_rowwise, rowwise.rotate),

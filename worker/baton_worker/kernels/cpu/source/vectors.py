@@ -65,7 +65,11 @@ def _on_bits(builder: ir.IRBuilder, instruction: str, vector: ir.Value, constant
 
 
 def _load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    return builder.load(builder.bitcast(pointer, _FLOATS.as_pointer()), align=4)
+    """Widens the numbers if the pointer holds bfloat16."""
+    if pointer.type.pointee == _F32:
+        return builder.load(builder.bitcast(pointer, _FLOATS.as_pointer()), align=4)
+    bits = builder.load(builder.bitcast(pointer, _SHORTS.as_pointer()), align=2)
+    return _on_bits(builder, "shl", builder.zext(bits, _INTS), 16)
 
 
 def _store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
@@ -107,6 +111,29 @@ def _dot_pairs(builder: ir.IRBuilder, sums: ir.Value, *sides: ir.Value) -> ir.Va
     return sums
 
 
+def _transpose(builder: ir.IRBuilder, source: ir.Value, target: ir.Value) -> None:
+    """Transpose 16 by 16 numbers, from 16 steps of depth of one strip into those of another.
+
+    Each round interleaves the words of the first half of the vectors with those of the second half.
+    """
+    is_narrow = source.type.pointee != _F32
+    count = LANES // 2 if is_narrow else LANES
+    source, target = (builder.bitcast(pointer, _INTS.as_pointer()) for pointer in (source, target))
+    vectors = [builder.load(builder.gep(source, [I32(index)]), align=4) for index in range(count)]
+    zipped = [lane + side * LANES for lane in range(LANES) for side in range(2)]
+    halves = _INTS(zipped[:LANES]), _INTS(zipped[LANES:])
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(vectors[: count // 2], vectors[count // 2 :], strict=True)
+        vectors = [builder.shuffle_vector(*pair, half) for pair in pairs for half in halves]
+    for index, vector in enumerate(vectors):
+        if is_narrow:  # The vector holds two whole rows, which the strip wants in pairs.
+            shorts = builder.bitcast(vector, ir.VectorType(ir.IntType(16), 2 * LANES))
+            vector = builder.bitcast(
+                builder.shuffle_vector(shorts, shorts, ir.VectorType(I32, 2 * LANES)(zipped)), _INTS
+            )
+        builder.store(vector, builder.gep(target, [I32(index)]), align=4)
+
+
 def _evens(builder: ir.IRBuilder, pairs: ir.Value) -> ir.Value:
     return _on_bits(builder, "shl", pairs, 16)
 
@@ -121,6 +148,8 @@ spread = _lanewise(lambda builder, value: value)
 lane_numbers = _lanewise(lambda builder: _FLOATS([float(lane) for lane in range(LANES)]))
 if_less = _lanewise(_if_less)
 maximum = _lanewise(_maximum)
+minimum = _lanewise(lambda builder, left, right: _if_less(builder, right, left, right, left))
+transpose = primitive(types.void, _transpose)
 total = _reducer(ir.IRBuilder.fadd)
 largest = _reducer(_maximum)
 evens = _lanewise(_evens)

@@ -1,0 +1,1 @@
+"""Each device's ops for the decoder's walk, and its form of a linear layer."""

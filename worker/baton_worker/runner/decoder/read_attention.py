@@ -1,0 +1,132 @@
+"""Reads transformers' attention modules, ordinary and latent."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from baton_worker.runner.decoder.families import Family
+from baton_worker.runner.decoder.interface import Backend, Weights
+from baton_worker.runner.decoder.mixers import Attention, LatentAttention
+from baton_worker.runner.decoder.read_modules import read_norm, weights_of
+from baton_worker.runner.decoder.specs import Heads, Norm, OfPositions
+
+
+class AttentionReader:
+    """Reads a model's attention layers in order. Layers with the same rotary embedding share one function for it."""
+
+    def __init__(self, model: PreTrainedModel, family: Family, backend: Backend, num_positions: int) -> None:
+        self._config = model.config
+        self._rotary_module: Any = getattr(model.model, "rotary_emb", None)
+        self._family = family
+        self._backend = backend
+        self._num_positions = num_positions
+        self._indexes: Iterator[int] = count()
+        self._rotaries: dict[str | None, OfPositions] = {}
+        self._query_scale = partial(_log_scale, self._config.rope_parameters) if family.scales_far_queries else None
+
+    def read(self, module: Any, number: int, output_norm: Norm | None) -> Attention | LatentAttention:
+        """`number` is the layer's place among all of the model's layers."""
+        if self._family.has_latent_attention:
+            return self._read_latent(module, number)
+        family = self._family
+        projections = [getattr(module, name) for name in family.qkv_projections]
+        parts = [weights_of(projection) for projection in projections]
+        if family.has_output_gate:  # The query's projection gives each head's query and then its gate.
+            outputs = torch.arange(len(parts[0].weight)).view(-1, 2, module.head_dim)
+            parts = [weights_of(projections[0], outputs[:, 0]), *parts[1:], weights_of(projections[0], outputs[:, 1])]
+        norms = [
+            read_norm(getattr(module, name), family) if hasattr(module, name) else None for name in family.qk_norms
+        ]
+        heads = Heads(
+            index=next(self._indexes),
+            # A sharded model has fewer heads than its config says.
+            num_kv_heads=len(parts[1].weight) // module.head_dim
+            if len(parts) > 1
+            else self._config.num_key_value_heads,
+            head_size=module.head_dim,
+            scale=module.scaling,
+            window=self._window(number),
+            rotary=self._rotary(number),
+            query_norm=norms[0],
+            key_norm=norms[1],
+            softcap=module.attn_logit_softcapping if family.has_attention_softcap else None,
+            sinks=module.sinks.float() if hasattr(module, "sinks") else None,
+        )
+        return Attention(
+            projection=self._backend.linear(*parts),
+            heads=heads,
+            output=self._backend.linear(weights_of(getattr(module, family.output_projection))),
+            has_output_gate=family.has_output_gate,
+            query_scale=self._query_scale,
+            output_norm=output_norm,
+        )
+
+    def _read_latent(self, module: Any, number: int) -> LatentAttention:
+        linear, family = self._backend.linear, self._family
+        plain_size, rotary_size, latent_size = module.qk_nope_head_dim, module.qk_rope_head_dim, module.kv_lora_rank
+        # The checkpoint has the rotary part at the end of a query or key, often in adjacent pairs. The ops want it in
+        # front, in two halves.
+        rotary = torch.arange(rotary_size)
+        if getattr(self._config, "rope_interleave", True):
+            rotary = torch.cat([rotary[0::2], rotary[1::2]])
+        key = weights_of(module.kv_a_proj_with_mqa, torch.cat([latent_size + rotary, torch.arange(latent_size)]))
+        within_head = torch.cat([plain_size + rotary, torch.arange(plain_size)])
+        query_outputs = torch.arange(module.num_heads)[:, None] * len(within_head) + within_head
+        is_low_rank = module.q_proj is None
+        query = weights_of(module.q_b_proj if is_low_rank else module.q_proj, query_outputs)
+
+        expansion = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
+        to_key, to_value = expansion[:, :plain_size], expansion[:, plain_size:]
+        keep_rotary = torch.eye(rotary_size, dtype=expansion.dtype, device=expansion.device)
+        heads = Heads(
+            index=next(self._indexes),
+            num_kv_heads=1,
+            head_size=rotary_size + latent_size,
+            scale=module.scaling,
+            rotary=self._rotary(number),
+            latent_size=latent_size,
+        )
+        return LatentAttention(
+            projection=linear(weights_of(module.q_a_proj) if is_low_rank else query, key),
+            query_norm=read_norm(module.q_a_layernorm, family) if is_low_rank else None,
+            query_up=linear(query) if is_low_rank else None,
+            query_to_latent=linear(Weights(torch.stack([torch.block_diag(keep_rotary, head.T) for head in to_key]))),
+            latent_norm=read_norm(module.kv_a_layernorm, family),
+            heads=heads,
+            latent_to_value=linear(Weights(to_value)),
+            output=linear(weights_of(module.o_proj)),
+            query_scale=self._query_scale,
+        )
+
+    def _window(self, number: int) -> int | None:
+        windows = self._family.windows
+        if windows == "all" or (windows == "by layer type" and self._config.layer_types[number] == "sliding_attention"):
+            window: int | None = self._config.sliding_window
+            return window if window and window < self._num_positions else None
+        return None
+
+    def _rotary(self, number: int) -> OfPositions | None:
+        if self._rotary_module is None:
+            return None
+        layer_type = self._config.layer_types[number] if self._family.has_rotary_per_layer_type else None
+        rotary = partial(self._rotary_module, layer_type=layer_type) if layer_type else self._rotary_module
+        return self._rotaries.setdefault(layer_type, partial(_angles, rotary, self._family.repeats_angles))
+
+
+def _angles(rotary: Any, repeats_angles: bool, positions: Tensor) -> Tensor:
+    """transformers' rotary embedding takes only the dtype and the device from its first argument."""
+    cosines, sines = rotary(positions.new_empty(0, dtype=torch.float32), positions[None])
+    num_angles = cosines.shape[-1] // (1 + repeats_angles)
+    return torch.cat([cosines[0, :, :num_angles], sines[0, :, :num_angles]], dim=1)
+
+
+def _log_scale(rope: dict[str, Any], positions: Tensor) -> Tensor:
+    """Mistral's factor for a query, which grows with each multiple of the model's original context length."""
+    multiples = positions[:, None] // rope["original_max_position_embeddings"]
+    scale: Tensor = 1 + rope["llama_4_scaling_beta"] * multiples.float().log1p()
+    return scale

@@ -1,0 +1,22 @@
+"""Reads the smallest of transformers' modules: linear layers and norms."""
+
+from typing import Any
+
+from torch import Tensor
+
+from baton_worker.runner.decoder.families import Family
+from baton_worker.runner.decoder.interface import Weights
+from baton_worker.runner.decoder.specs import Norm
+
+
+def weights_of(module: Any, outputs: Tensor | None = None) -> Weights:
+    """With `outputs`, the layer gives only the outputs with these indexes, in this order."""
+    weight, bias = module.weight, getattr(module, "bias", None)
+    if outputs is None:
+        return Weights(weight, bias)
+    outputs = outputs.flatten()
+    return Weights(weight[outputs], None if bias is None else bias[outputs])
+
+
+def read_norm(module: Any, family: Family) -> Norm:
+    return Norm(module.weight.float() + family.norm_offset, getattr(module, family.epsilon_attribute))
