@@ -61,8 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     add_pairs(comparing, "--freeze", "NAME=PID", "Pause this process and its descendants while other sides play.")
     comparing.add_argument("--rest", type=float, default=0, metavar="SECONDS", help="Idle time before a side's round.")
     comparing.add_argument("--reconnect", action="store_true", help="Open a new connection for each request.")
+    comparing.add_argument("--raw", action="store_true", help="Send prompts to Completions, with no chat template.")
     launching = commands.add_parser("launch", parents=[shared], help="Time servers' launches and weigh their memory.")
-    launching.set_defaults(results=_launch, cpu=[], freeze=[], rest=0, reconnect=False)
+    launching.set_defaults(results=_launch, cpu=[], freeze=[], rest=0, reconnect=False, raw=False)
     add_pairs(launching, "--command", "NAME=COMMAND", "What starts this side.")
     return parser
 
@@ -103,6 +104,7 @@ def _sides(options: argparse.Namespace) -> list[Side]:
             cpu_pids=pids(options.cpu, name),
             freeze_pids=pids(options.freeze, name),
             reconnect=options.reconnect,
+            raw=options.raw,
             rest_seconds=options.rest,
         )
         for name, url in urls.items()

@@ -20,7 +20,8 @@ class _Delta(Struct):
 
 
 class _Choice(Struct):
-    delta: _Delta
+    delta: _Delta = msgspec.field(default_factory=_Delta)
+    text: str | None = None  # Completions has this in place of a delta.
 
 
 class _PromptDetails(Struct):
@@ -51,10 +52,11 @@ class Reply(Struct, kw_only=True):
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, url: str, fields: dict[str, Any]) -> None:
-        """`fields` go into every request."""
+    def __init__(self, session: aiohttp.ClientSession, url: str, fields: dict[str, Any], *, raw: bool = False) -> None:
+        """`fields` go into every request. With `raw`, a chat is sent to Completions, as its messages' joined text."""
+        self._raw = raw
         self._session = session
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+        self._url = url.rstrip("/").removesuffix("/v1") + ("/v1/completions" if raw else "/v1/chat/completions")
         self._fields = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True} | fields
 
     async def chat(
@@ -65,7 +67,8 @@ class Client:
         output_tokens: int,
         on_text: Callable[[], None] = lambda: None,
     ) -> Reply:
-        body = msgspec.json.encode(self._fields | {"messages": messages, "max_tokens": output_tokens})
+        content = {"prompt": "\n".join(each["content"] for each in messages)} if self._raw else {"messages": messages}
+        body = msgspec.json.encode(self._fields | content | {"max_tokens": output_tokens})
         pieces, arrivals, usage = [], [], None
         sent = time.perf_counter()
         async with self._session.post(self._url, data=body, headers={"Content-Type": "application/json"}) as response:
@@ -79,7 +82,7 @@ class Client:
                     raise BenchmarkError(f"{self._url} failed in mid-stream: {chunk.error}")
                 usage = chunk.usage or usage
                 for choice in chunk.choices:
-                    if text := choice.delta.content or choice.delta.reasoning_content:
+                    if text := choice.text or choice.delta.content or choice.delta.reasoning_content:
                         pieces.append(text)
                         arrivals.append(time.perf_counter() - sent)
                         on_text()

@@ -22,6 +22,7 @@ class Side(Struct, frozen=True, kw_only=True):
     cpu_pids: list[int] = []  # The CPU time of these processes and their descendants is counted.
     freeze_pids: list[int] = []  # These and their descendants are paused while another side is measured.
     reconnect: bool = False  # Whether each request opens a new connection.
+    raw: bool = False  # Whether prompts go to Completions, with no chat template.
     rest_seconds: float = 0.0  # How long the side is left idle, and not paused, before each round.
 
 
@@ -45,7 +46,7 @@ async def compare(
 async def _play(side: Side, sides: list[Side], script: Script, fields: dict[str, Any]) -> Figures:
     with frozen(pid for other in sides if other is not side for pid in other.freeze_pids):
         async with open_session(side.api_key, reconnect=side.reconnect) as session:
-            client = Client(session, side.url, fields)
+            client = Client(session, side.url, fields, raw=side.raw)
             await client.wait_for_answer(_WAKE_SECONDS)
             await asyncio.sleep(side.rest_seconds)
             cpu_before, started = cpu_seconds(side.cpu_pids), time.perf_counter()

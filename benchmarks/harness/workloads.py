@@ -52,6 +52,14 @@ WORKLOADS = {
     "mixed": Workload(
         headline="gap_p99_ms", conversations=4, clients=4, prompt_tokens=128, output_tokens=192, intruders=4
     ),
+    # For a few layers of a large model, on which the workloads above would take minutes.
+    "wide-single": Workload(headline=_OUTPUT, conversations=1, clients=1, prompt_tokens=20, output_tokens=72),
+    "wide-prefill": Workload(
+        headline="prompt_tokens_per_s", conversations=1, clients=1, prompt_tokens=800, output_tokens=1
+    ),
+    "wide-agent": Workload(
+        headline=_OUTPUT, conversations=7, clients=7, turns=2, system_tokens=550, prompt_tokens=70, output_tokens=28
+    ),
     # For routers, over simulated workers.
     "short": Workload(headline=_CPU, conversations=2048, clients=32, prompt_tokens=100, output_tokens=16),
     "history": Workload(
