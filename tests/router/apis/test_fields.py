@@ -93,6 +93,12 @@ async def test_both_spellings_of_structured_outputs_give_the_workers_one_grammar
     assert new == old and "marker" in new
 
 
+async def test_a_stop_string_and_special_tokens_are_kept_on_request(router):
+    router.fleet.say("a<|im_start|>b STOP c")
+    reply = await router.accepted(COMPLETIONS, stop="STOP", include_stop_str_in_output=True, skip_special_tokens=False)
+    assert reply["choices"][0]["text"] == "a<|im_start|>b STOP"
+
+
 async def test_the_models_stop_strings_apply_unless_the_request_has_its_own(serve):
     router = await serve(generation_config={"stop_strings": ["there"]})
     assert (await router.accepted(COMPLETIONS))["choices"][0]["text"] == "Hi "
