@@ -50,7 +50,7 @@ async def running(runner, settings):
         finally:
             del _ENGINES[engine.source]
     assert not engine.requests
-    assert engine.num_unsubmitted == 0
+    assert not engine.unsubmitted
     assert engine.scheduler.pool.num_active == 0
 
 

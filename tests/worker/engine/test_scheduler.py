@@ -216,6 +216,27 @@ def test_a_step_that_runs_ahead_keeps_the_block_that_a_twin_replaces():
     assert twins[0].block_table.block(0, 1) is twins[1].block_table.block(0, 1)
 
 
+@pytest.mark.parametrize("length", range(21, 21 + BLOCK))
+def test_a_recurrent_model_runs_ahead_and_keeps_its_state_where_it_stops(length):
+    bench = Bench(KINDS["hybrid"], step_tokens=64)
+    turn = [*text(length), *expected(bench.kinds, text(length), 6)]
+    sequence = bench.add(text(length), 100)
+    num_ahead = 0
+    while bench.scheduler.running or bench.scheduler.waiting:
+        plan = bench.scheduler.schedule()
+        while plan:
+            ahead = bench.scheduler.schedule_ahead(plan)
+            results = bench.runner.run(plan.step)
+            if bench.scheduler.record(plan, results) and len(sequence.token_ids) == len(turn):
+                bench.scheduler.remove(sequence)  # as for a stop token
+            if plan := ahead:
+                num_ahead += 1
+                plan.step.continue_from(results)
+    assert num_ahead == 6
+    assert bench.serve([*turn, 1, 2], 3).num_cached_tokens == len(turn)
+    assert bench.serve(text(length), 3).num_cached_tokens == 20
+
+
 def test_a_failed_step_leaves_nothing_in_the_cache():
     bench = Bench(KINDS["hybrid"])
     sequence = bench.add(text(3), 5)

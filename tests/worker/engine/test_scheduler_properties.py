@@ -231,5 +231,5 @@ def test_blocks_are_conserved_and_never_misread_and_every_request_ends(kinds, po
         num_sat_out += world.num_sat_out
     assert num_finished > 10 * len(seeds)
     assert num_sat_out > len(seeds)
-    assert bool(num_ahead) == all(kind.divisible for kind in kinds)
+    assert num_ahead
     assert bool(num_preemptions) == (policy == "max-utilization")

@@ -111,7 +111,7 @@ class BlockTable:
         """Record that a step has computed up to `end`. Commit the full blocks, and release those no longer needed.
 
         If the step `is_followed`, the next one is already running. It reads the blocks as they were before this call,
-        so those that a commit might replace are pinned.
+        so those that a commit might replace are pinned. It also changes a recurrent state, so that is not committed.
         """
         start, size = self.num_computed, self.chain.block_size
         self.num_computed = end
@@ -123,7 +123,7 @@ class BlockTable:
                     if is_followed:
                         self._pinned.append(self._pool.acquire(blocks[index]))
                     self.commit(number, index)
-            elif end in self.snapshots:
+            elif end in self.snapshots and not is_followed:
                 self.commit(number, end // size - 1)
             for index in range(next(iter(blocks)), kind.first_needed(end)):
                 self._pool.release(blocks.pop(index))

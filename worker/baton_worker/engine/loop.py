@@ -38,7 +38,7 @@ class Engine:
         epochs = runner.shared.epochs if runner.shared else None
         self.scheduler = Scheduler(Pool(runner.kinds, runner.num_pages, epochs), settings)
         self.requests: dict[str, EngineRequest] = {}
-        self.num_unsubmitted = 0  # The open choices of the requests that the scheduler does not have yet.
+        self.unsubmitted: set[EngineRequest] = set()  # Those of them that the scheduler does not have yet.
         block_bytes = tuple(runner.block_bytes(kind) for kind in range(len(runner.kinds)))
         self.format = CacheFormat(runner.weights, runner.dtype, runner.kinds[0].block_size, block_bytes)
         self.puller = BlockPuller(runner, self.scheduler, peers, self.format)
@@ -52,7 +52,7 @@ class Engine:
 
     def admit(self, start: StartRequest, outbox: Outbox) -> EngineRequest:
         request = self.requests[start.request_id] = EngineRequest(start, outbox)
-        self.num_unsubmitted += len(request.choices)
+        self.unsubmitted.add(request)
         return request
 
     def prefetch(self, request: EngineRequest, source: Source, awaited: str) -> None:
@@ -69,7 +69,7 @@ class Engine:
         """
         request.end_prefetch()
         request.waiting_since = clock.now()
-        self.num_unsubmitted -= len(request.choices)
+        self.unsubmitted.discard(request)
         request.choices &= outputs.keys()
         pool, start = self.scheduler.pool, request.start
         prompt = Prompt(start.root, start.prompt, self.format.block_size)
@@ -183,8 +183,6 @@ class Engine:
             self.masks.request(request.grammar, sequence)
 
     def _close(self, request: EngineRequest, choice: int) -> Sequence | None:
-        if choice in request.choices and not request.sequences:
-            self.num_unsubmitted -= 1
         request.choices.discard(choice)
         if not request.choices:
             self._end(request)
@@ -192,6 +190,7 @@ class Engine:
 
     def _end(self, request: EngineRequest) -> None:
         self.requests.pop(request.start.request_id).end()
+        self.unsubmitted.discard(request)
         if request.grammar:
             self.masks.release(request.grammar)
 

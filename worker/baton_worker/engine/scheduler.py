@@ -117,17 +117,19 @@ class Scheduler:
 
         That is possible only if the next step would just give each of the same sequences one more token. Otherwise this
         returns None. The tokens themselves are not known yet: `Step.continue_from` fills them in. If one of them turns
-        out to end its sequence, that token is computed for nothing.
+        out to end its sequence, that token is computed too, and so a recurrent state is cached with the stop token in
+        it. The next turn of a chat repeats that token.
         """
         if (
             self.starter.is_due
             or self._queues.followers  # This step completes the prompts that they wait for.
-            or self.pool.has_state  # A recurrent state can be cached only while no step is changing it.
             or len(plan.sequences) != len(self.running)
             or self.pool.num_available < len(self.running) * self.pool.pages_per_row
             or any(sequence.status is SequenceStatus.STOPPING for sequence in plan.sequences)
             or not all(span.draw for span in plan.step.spans)
             or not all(sequence.can_run_ahead for sequence in plan.sequences)
+            # A recurrent state can be cached only while no step is changing it.
+            or (self.pool.has_state and any(one.num_tokens in one.block_table.snapshots for one in plan.sequences))
         ):
             return None
         plan.is_followed = True
