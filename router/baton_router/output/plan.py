@@ -106,7 +106,8 @@ class ReplyPlan:
         syntax, max_tokens = self._template.family.reasoning, self._constraints.max_reasoning_tokens
         if max_tokens is None or syntax is None or self._reply_format.start is ReplyStart.ANSWER:
             return None
-        close_ids = self._encode(syntax.close)
+        # gpt-oss could begin more reasoning in its next message, so that is made the answer unless it may be a call.
+        close_ids = self._encode(syntax.close + ("" if self._tools else syntax.answer))
         if close_ids[0] not in self._template.markers.added_ids:
             # The same text can then be other tokens, so a worker could miss the end and close the reasoning twice.
             raise RequestError(

@@ -4,18 +4,12 @@ from baton_shared.errors import RequestError
 from tests.replies import model, parse
 
 
-@pytest.mark.parametrize(
-    ("name", "lead"),
-    [
-        *[(name, "") for name in ("qwen3", "qwen3_thinking_2507", "gemma4", "mistral_medium_3_5", "kimi")],
-        ("gptoss", "<|channel|>final<|message|>"),
-    ],
-)
-def test_the_forced_close_ends_the_reasoning_for_the_grammar_and_the_parser(name, lead):
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "gemma4", "mistral_medium_3_5", "kimi", "gptoss"])
+def test_the_forced_close_ends_the_reasoning_for_the_grammar_and_the_parser(name):
     subject = model(name)
     plan = subject.plan(controls={"enable_thinking": True}, schema={"type": "object"}, max_reasoning_tokens=5)
     budget = plan.reasoning_budget()
-    token_ids = [*budget.open_ids, *subject.encode("Why"), *budget.close_ids, *subject.encode(lead + "{}")]
+    token_ids = [*budget.open_ids, *subject.encode("Why"), *budget.close_ids, *subject.encode("{}")]
     reply = subject.tokenizer.decode(token_ids, skip_special_tokens=False)
     assert budget.max_tokens == 5 and subject.accepts(plan, reply)
     assert parse(plan, [reply]) == ("Why", "{}", [])
