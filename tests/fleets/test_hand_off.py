@@ -116,6 +116,7 @@ def test_a_lost_router_leaves_nothing_behind(fleet, how):
     fleet.wait()
     with Call(doomed, prompt(50), 500) as running, Call(doomed, prompt(50, 1), 500) as leased:
         running.read(1), leased.read(1)
+        eventually(lambda: all(worker["blocks"]["active"] for worker in fleet.status().values()))
         doomed.signal(how)
         fleet.wait_until_idle()
     assert generation.metric("baton_worker_computed_tokens_total") < 499  # Neither request has run to its end.

@@ -90,7 +90,10 @@ async def test_the_worker_refuses_another_renderer_and_ids_that_it_would_not_ren
     worker = simulated_fleet.workers["context-1"]
     mismatches = worker.metric("baton_worker_render_mismatches_total")
     chat = msgspec.json.encode(Chat(messages=[{"role": "user", "content": "Hello"}]))
-    async with relay(simulated_fleet, "context-1") as link:
+    async with relay(simulated_fleet, "context-1") as first_release:
+        await first_release.send(first_release.start("older", prompt(9), 1, chat=chat))
+        assert await first_release.notice(Accepted | Failed) == Accepted("older")
+    async with relay(simulated_fleet, "context-1", CAPABILITIES) as link:
         await link.send(link.start("renderer", prompt(9), 1, renderer="another"))
         assert "renderer" in (await link.notice(Failed)).message
         await link.send(link.start("ids", prompt(9), 1, chat=chat))

@@ -12,7 +12,7 @@ from baton_router.fleet.link import Link, PendingCommand
 from baton_router.fleet.worker_state import Load
 from baton_router.placement.planner import Route, RoutePlanner
 from baton_router.placement.scoring import Placement
-from baton_shared.capabilities import minimal
+from baton_shared.capabilities import CAPABILITIES, minimal
 from baton_shared.errors import RequestError
 from baton_shared.messages import (
     Phase,
@@ -285,7 +285,8 @@ class RequestDriver:
             request_id=sent.request_id,
             phase=phase,
             outputs=self._outputs_so_far(),
-            chat=self._start.chat if is_first_phase else b"",
+            # A worker of another version may rightly render a chat otherwise, so it is not asked to check this one.
+            chat=self._start.chat if is_first_phase and self._start.chat and link.capabilities == CAPABILITIES else b"",
             source=placement.source.source if placement.source else None,
             is_retry=self._is_admitted,
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from baton_shared.capabilities import StrictDecoder, capability_of
+from baton_shared.capabilities import CAPABILITIES, StrictDecoder, capability_of
 from baton_shared.messages import (
     SILENCE_SECONDS,
     STATUS_SECONDS,
@@ -18,6 +18,7 @@ from baton_shared.messages import (
     Heartbeat,
     Open,
     PromptScores,
+    StartRequest,
     Status,
     Waiting,
 )
@@ -40,6 +41,7 @@ class Connection:
         self.outbox = Outbox(splits_scores=capability_of(PromptScores) in router.capabilities)
         self.moves_waiting_requests = capability_of(Waiting) in router.capabilities
         self._sends_heartbeats = capability_of(Heartbeat) in router.capabilities
+        self._is_same_version = router.capabilities == CAPABILITIES
         self._socket = socket
         self._replies = replies
         self._last_status: Status | None = None
@@ -68,6 +70,8 @@ class Connection:
                     command = _COMMANDS.decode(body)
                 except msgspec.ValidationError as error:
                     command = self._refuse(msgspec.msgpack.decode(body, type=_Addressee).request_id, error)
+                if isinstance(command, StartRequest) and not self._is_same_version:
+                    command.chat = b""  # Another version may rightly render a chat otherwise, so it is not checked.
                 handle(command, self.outbox)
 
     async def send(self, status: Callable[[], Status], is_stalled: Callable[[], bool]) -> None:
