@@ -7,6 +7,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from baton_shared.checkpoint import Checkpoint, rope_sets, scaled_positions
 from baton_shared.errors import StartupError
 from baton_worker.runner import transformers_private
+from baton_worker.runner.decoder.families import FAMILIES
 
 # In these multimodal models, a prompt of only text passes through the text model unchanged. Other multimodal models
 # shift the positions or change the mask. The start-up check would miss that, because it runs only the text model.
@@ -58,11 +59,17 @@ def servable_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         raise UnservableError(model_type, f"the multimodal layouts served are {', '.join(sorted(_MULTIMODAL_TYPES))}")
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnservableError(model_type, "it is not a decoder-only language model")
+    if config.model_type not in FAMILIES:  # Baton's own decoder does not run transformers' layers.
+        _require_general_path(config, model_type)
+    return config
+
+
+def _require_general_path(config: PreTrainedConfig, model_type: str) -> None:
+    """Refuses a model whose own layers cannot be run over Baton's cache."""
     if not transformers_private.can_replace_attention(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]):
         raise UnservableError(model_type, "its attention does not go through transformers' AttentionInterface")
     if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnservableError(model_type, f"it has {', '.join(sorted(unknown))} layers")
-    return config
 
 
 def stable_positions(config: PreTrainedConfig) -> int | None:
