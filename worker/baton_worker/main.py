@@ -11,8 +11,10 @@ import uvloop
 
 from baton_shared import network, table
 from baton_shared.checkpoint import Checkpoint
+from baton_shared.log_privacy import censor_uncaught_errors
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.signing import Keyring, Receiver
+from baton_worker.cache.capacity import core_quota
 from baton_worker.engine.grammar import Grammars
 from baton_worker.engine.loop import Engine
 from baton_worker.engine.step import Runner
@@ -20,7 +22,7 @@ from baton_worker.relay.admission import Admission
 from baton_worker.relay.publisher import Publisher, own_address
 from baton_worker.relay.server import Server
 from baton_worker.runner.simulator import Simulator
-from baton_worker.settings import WorkerSettings
+from baton_worker.settings import CORES_VARIABLE, WorkerSettings
 from baton_worker.transfer.tcp import Peers
 
 log = logging.getLogger(__name__)
@@ -76,11 +78,18 @@ class Worker:
     def _load(self) -> Runner:
         if self._settings.simulate:
             return Simulator(self._settings, self._checkpoint, self._renderer)
-        from baton_worker.runner.loading.load import load_runner  # imports torch
+        # These modules import torch.
+        from baton_worker.runner.device.cores import SharedCores, count_cores
+        from baton_worker.runner.loading.load import load_runner
         from baton_worker.runner.parallel.ranks import load_parallel
 
         load = load_parallel if self._settings.tensor_parallel > 1 else load_runner
-        return load(self._settings, self._checkpoint)
+        num_cores = count_cores(core_quota())
+        runner = load(self._settings, self._checkpoint)
+        if path := os.environ.get(CORES_VARIABLE):
+            runner.claim_cores = SharedCores(path, num_cores).step
+        runner.sampler.keep_to(self._renderer.tokenizer)
+        return runner
 
     async def _run(self, peers: Peers, publisher: Publisher) -> None:
         thread = ThreadPoolExecutor(1, "step")
@@ -92,6 +101,7 @@ class Worker:
         self._admission = Admission(engine, self._renderer, grammars, self._settings)
         self._server.open(self._admission)
         publisher.pool = engine.scheduler.pool
+        censor_uncaught_errors()
         log.info("%s is ready, with the weights %s", self._name, runner.weights)
         await engine.run()
 

@@ -13,6 +13,8 @@ from baton_worker.gpus import is_gpu
 GPU_MEMORY_FRACTION = 0.9
 HOST_CACHE_SHARE = 0.4
 
+CORES_VARIABLE = "BATON_CORES_FILE"  # `baton up` sets it for workers that are to lend each other their idle cores
+
 Count = Annotated[int, Meta(ge=1)]
 Policy = Literal["max-utilization", "guaranteed-no-evict"]
 
@@ -74,7 +76,8 @@ class WorkerSettings(MemberSettings, kw_only=True, frozen=True):
         Count | None,
         setting(
             Group.DEVICE,
-            "How many CPU threads a worker computes with. By default, one for each core in its share of the host.",
+            "How many CPU threads a worker computes with. By default, one for each core in its share of the host, "
+            "and under `baton up` also the cores of idle workers.",
         ),
     ] = None
     kv_cache_tokens: Annotated[

@@ -26,7 +26,7 @@ from baton_router.admin.scaling import SOCKET_VARIABLE
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_worker.gpus import is_gpu
-from baton_worker.settings import WorkerSettings
+from baton_worker.settings import CORES_VARIABLE, WorkerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +81,8 @@ async def _run_fleet(values: dict[str, Any], gpus: Gpus | None, launched: float)
         socket = str(scratch / "up.sock")
         # Children get every setting as a variable, and the file must not fill in those that are left unset.
         os.environ.update({SOCKET_VARIABLE: socket, "BATON_CONFIG": ""})
+        if not gpus and "threads" not in values and values.get("tensor_parallel", 1) == 1:
+            os.environ[CORES_VARIABLE] = str(scratch / "cores")
         with closing(await asyncio.start_unix_server(fleet.accept_scale_request, socket)):
             await _serve(fleet, others, plan.router, stop_requests, launched)
 

@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from msgspec import structs
@@ -43,6 +44,7 @@ class ModelRunner:
         self.block_bytes = store.block_bytes
         self.read_block = store.read_block
         self.write_block = store.write_block
+        self.claim_cores: Callable[[], AbstractContextManager[None]] = nullcontext  # is entered for each step
         self._forward = forward
         self._kernels = kernels
 
@@ -51,7 +53,7 @@ class ModelRunner:
         results = [Result() for _ in step.spans]
         self.sampler.start_step(step.draws)
         try:
-            with self._kernels.around_step():
+            with self.claim_cores(), self._kernels.around_step():
                 self.store.copy_pages(step.copies)
                 for pieces in _passes(step.spans):
                     self._run_pass([span for _, span in pieces], [results[index] for index, _ in pieces])
