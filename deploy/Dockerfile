@@ -21,5 +21,7 @@ FROM base AS worker
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN --mount=type=bind,target=/source --mount=type=cache,target=/var/cache/pip \
     pip install --constraint /source/constraints.txt '/source[worker]'
+# GKE mounts the node's driver here, and leaves it to the image to look for it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 CMD ["worker"]

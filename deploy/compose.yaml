@@ -44,6 +44,7 @@ services:
       <<: *environment
       BATON_API_KEY: ${BATON_API_KEY:?set it to the key that clients will send}
       BATON_ADMIN_KEY:
+      BATON_METRICS_KEY:
 
   context:
     <<: *worker

@@ -6,7 +6,8 @@ flags: []
 # How long requests may go on after a pod is told to stop.
 drainSeconds: 120
 
-# A Secret of yours with the keys secret, api-key, admin-key and redis-password. By default the chart makes one.
+# A Secret of yours with the keys secret, api-key, admin-key, redis-password and, if you like, metrics-key.
+# By default the chart makes one.
 existingSecret: ""
 # A Secret whose key `token` is a Hugging Face token.
 huggingFaceSecret: ""
@@ -40,6 +41,8 @@ worker:
   # How many GPUs each worker divides the model among. With 0 it runs on CPUs, with a thread for each one requested.
   gpus: 1
   gpuResource: nvidia.com/gpu
+  # The RuntimeClass that gives pods their GPUs, where the default one does not. On k3s it is nvidia.
+  runtimeClassName: ""
   sharedMemory: 1Gi
   resources:
     requests: {cpu: 2, memory: 8Gi}

@@ -77,5 +77,5 @@ def test_blips_an_unsplit_fleet_and_other_jobs_fire_nothing(changes, tmp_path):
 def test_promtool_accepts_the_manual_s_configuration_with_the_rules(tmp_path):
     (tmp_path / "prometheus.yaml").write_text(manual_example("prometheus.yaml"))
     (tmp_path / "alerts.yaml").write_text(ALERTS.read_text())
-    (tmp_path / "admin-key").touch()
+    (tmp_path / "metrics-key").touch()
     assert f"{len(TROUBLES)} rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yaml")

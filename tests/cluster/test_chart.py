@@ -118,3 +118,17 @@ def test_the_autoscaler_owns_the_count_of_each_role_that_has_workers():
     assert "replicas" not in objects["Deployment", scaler["scaleTargetRef"]["name"]]["spec"]
     assert ("ScaledObject", "baton-context") not in objects
     assert objects["Deployment", "baton-context"]["spec"]["replicas"] == 0
+
+
+def test_a_role_s_pods_can_have_a_runtime_class():
+    objects = render(worker={"runtimeClassName": "nvidia"}, context={"runtimeClassName": ""})
+    classes = {component: pod_of(objects, component)["spec"].get("runtimeClassName") for component in MEMBERS}
+    assert classes == {"router": None, "context": None, "generation": "nvidia"}
+
+
+def test_prometheus_gets_the_key_that_opens_only_the_metrics():
+    objects = render(**EVERY_OPTION)
+    routers, _ = objects["PodMonitor", "baton"]["spec"]["podMetricsEndpoints"]
+    key = {"name": "baton", "key": "metrics-key"}
+    assert routers["authorization"]["credentials"] == key and key["key"] in objects["Secret", "baton"]["data"]
+    assert variables_of(objects, "router")["BATON_METRICS_KEY"] == {"secretKeyRef": key | {"optional": True}}

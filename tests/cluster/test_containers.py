@@ -111,7 +111,8 @@ def test_the_chart_s_pods_serve_a_chat_and_drain(tiny_model, tmp_path):
 @needs("docker-compose")
 @needs_namespaces
 def test_compose_s_replicas_each_advertise_their_own_address(tiny_model, tmp_path):
-    services = compose_services(COMPOSE_VARIABLES | {"BATON_MODEL": str(tiny_model), "BATON_ADMIN_KEY": "admin"})
+    keys = {"BATON_ADMIN_KEY": "admin", "BATON_METRICS_KEY": "scraper"}
+    services = compose_services(COMPOSE_VARIABLES | {"BATON_MODEL": str(tiny_model)} | keys)
     services["replica"] = services["generation"]
     commands = {}
     for name, service in services.items():
@@ -121,6 +122,7 @@ def test_compose_s_replicas_each_advertise_their_own_address(tiny_model, tmp_pat
         url = f"http://{hosts.addresses['router']}:{services['router']['ports'][0]['target']}"
         wait_for_workers(url, "admin", 3)
         assert json.load(chat(url, tiny_model, "a-key", max_tokens=5))["usage"]["completion_tokens"] == 5
+        assert fetch(f"{url}/metrics", headers={"x-api-key": "scraper"}).status == 200
         for name in ("router", "replica"):
             run(*hosts.prefix(name), sys.executable, *services[name]["healthcheck"]["test"][2:])
 
@@ -140,3 +142,8 @@ def test_compose_publishes_only_the_router_and_only_on_loopback():
 def test_compose_has_no_default_model_secret_or_key(name):
     with pytest.raises(RuntimeError, match=name):
         compose_services(COMPOSE_VARIABLES | {name: ""})
+
+
+def test_the_worker_s_image_looks_for_the_driver_where_gke_mounts_it():
+    _, stage = (DEPLOY / "Dockerfile").read_text().split(" AS worker\n")
+    assert re.search(r"(?m)^ENV .*\bLD_LIBRARY_PATH=/usr/local/nvidia/lib64\b", stage)

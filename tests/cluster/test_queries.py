@@ -75,7 +75,7 @@ def prometheus(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     with Fleet(tiny_model, folder, simulate=True, step_ms=20, step_tokens=64) as fleet, ExitStack() as stack:
         fleet.redis.start()
-        router = fleet.add_router(api_key="a-key", admin_key="admin-key")
+        router = fleet.add_router(api_key=["a-key", "b-key"], admin_key="admin-key", metrics_key="metrics-key")
         eventually(lambda: router.request("/v1/completions", completion(prompt(9), 1), KEY)[0] == 503)
         fleet.add_worker("context", "context")
         fleet.add_worker("generation", "generation", max_running=1, max_waiting=3)

@@ -44,7 +44,7 @@ securityContext:
 
 {{- define "baton.memberFlags" -}}
 {{- range concat (first .).Values.flags (last .).flags }}
-{{- if regexMatch "^--(port|role|name|advertise|redis|drain-seconds|tls-cert|api-key|admin-key)(=|$)" . }}
+{{- if regexMatch "^--(port|role|name|advertise|redis|drain-seconds|tls-cert|api-key|admin-key|metrics-key)(=|$)" . }}
 {{- fail (printf "The chart looks after %s. Take it out of the flags." (splitList "=" . | first)) }}
 {{- end }}
 - {{ quote . }}

@@ -3,6 +3,17 @@ name: {{ include "baton.name" . }}
 labels: {{ merge (include "baton.labels" . | fromYaml) .Values.monitoring.labels | toJson }}
 {{- end }}
 
+{{- /* Prometheus gets the key that opens only the metrics, unless the operator's own Secret lacks one. */}}
+{{- define "baton.scrapeKey" -}}
+{{- $key := "metrics-key" }}
+{{- with .Values.existingSecret }}
+{{- if not (dig "data" $key "" (lookup "v1" "Secret" $.Release.Namespace .)) }}
+{{- $key = "admin-key" }}
+{{- end }}
+{{- end }}
+{{- $key }}
+{{- end }}
+
 {{- if .Values.monitoring.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -15,7 +26,7 @@ spec:
       interval: 10s
       {{- if eq $container "router" }}
       authorization:
-        credentials: {name: {{ include "baton.secret" $ | quote }}, key: admin-key}
+        credentials: {name: {{ include "baton.secret" $ | quote }}, key: {{ include "baton.scrapeKey" $ }}}
       {{- end }}
       relabelings:
         - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_name], regex: {{ $container }}}

@@ -1,10 +1,13 @@
 {{- $component := list . "router" }}
 {{- $router := .Values.router }}
+{{- $count := list . "router" $router.replicas }}
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "baton.metadata" $component | nindent 2 }}
+metadata:
+  {{- include "baton.metadata" $component | nindent 2 }}
+  {{- include "baton.replicasAnnotation" $count | nindent 2 }}
 spec:
-  replicas: {{ $router.replicas }}
+  {{- include "baton.replicas" $count | nindent 2 }}
   progressDeadlineSeconds: 3600 # a router is ready only once a worker is
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -30,6 +33,11 @@ spec:
           env:
             {{- include "baton.secretVariable" (list . "BATON_API_KEY" "api-key") | nindent 12 }}
             {{- include "baton.secretVariable" (list . "BATON_ADMIN_KEY" "admin-key") | nindent 12 }}
+            {{- if .Values.monitoring.enabled }}
+            - name: BATON_METRICS_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "baton.secret" . | quote }}, key: metrics-key, optional: true}
+            {{- end }}
             {{- include "baton.memberVariables" . | nindent 12 }}
           {{- include "baton.memberContainer" . | nindent 10 }}
           lifecycle:

@@ -8,7 +8,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "baton.labels" . | nindent 4 }}
 data:
-  {{- range list "secret" "api-key" "admin-key" "redis-password" }}
+  {{- range list "secret" "api-key" "admin-key" "metrics-key" "redis-password" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
 {{- end }}

@@ -2,15 +2,16 @@
 {{- $component := list $ $role }}
 {{- $worker := include "baton.role" $component | fromYaml }}
 {{- $resources := $worker.resources | default dict }}
+{{- $isAutoscaled := all $.Values.autoscaling.prometheus $worker.replicas }}
+{{- $count := list $ $role (ternary "auto" $worker.replicas $isAutoscaled) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "baton.metadata" $component | nindent 2 }}
+metadata:
+  {{- include "baton.metadata" $component | nindent 2 }}
+  {{- include "baton.replicasAnnotation" $count | nindent 2 }}
 spec:
-  {{- /* An upgrade must not undo the autoscaler's count. */}}
-  {{- if not (and $.Values.autoscaling.prometheus $worker.replicas) }}
-  replicas: {{ $worker.replicas }}
-  {{- end }}
+  {{- include "baton.replicas" $count | nindent 2 }}
   progressDeadlineSeconds: 3600 # a new worker may have to download the model
   strategy:
     rollingUpdate: {{ toJson $worker.rollingUpdate }}
@@ -21,6 +22,9 @@ spec:
       labels: {{- include "baton.componentLabels" $component | nindent 8 }}
     spec:
       {{- include "baton.memberPod" (list $ $worker) | nindent 6 }}
+      {{- with $worker.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 5 }}
       containers:
         - name: worker
