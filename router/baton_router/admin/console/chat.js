@@ -1,16 +1,15 @@
-// A conversation with the fleet, which shows who served each answer and how much of its prompt was reused.
+// A conversation with the fleet.
 
 import { fetchModel, streamChat } from "./router.js";
-import { copyOf, duration, number, percent, write } from "./text.js";
+import { write } from "./text.js";
+import { Turn } from "./turn.js";
 
-const FOLLOW_PIXELS = 40; // a reader who has scrolled up by more is left in peace
-
-const [turns, composer, message, maxTokens, send, stop, newChat] = [
-  "#turns", "#composer", "#message", "#max-tokens", "#send", "#stop", "#new-chat",
+const [turns, composer, message, maxTokens, button, newChat] = [
+  "#turns", "#composer", "#message", "#max-tokens", "#send-or-stop", "#new-chat",
 ].map((selector) => document.querySelector(selector));
 
 let history = [];
-let answering = null; // an AbortController, while an answer streams
+let answering = null; // the turn and its AbortController, while an answer is awaited or streams
 
 export function startChat() {
   composer.addEventListener("submit", (event) => {
@@ -22,67 +21,61 @@ export function startChat() {
     event.preventDefault();
     composer.requestSubmit();
   });
-  stop.addEventListener("click", () => answering.abort());
+  // Send and Stop are one button, so that it keeps the focus.
+  button.addEventListener("click", (event) => {
+    if (event.detail > 1) return; // The second click of a double click would undo the first.
+    if (answering) answering.controller.abort();
+    else composer.requestSubmit();
+  });
   newChat.addEventListener("click", () => {
-    answering?.abort();
+    answering?.controller.abort();
     history = [];
     turns.replaceChildren();
+    showProblem("");
   });
 }
 
+export const noteFleet = (workers) => answering?.turn.noteFleet(workers);
+
 async function converse(messages, content) {
   const question = { role: "user", content };
-  const turn = turns.appendChild(copyOf("#turn"));
-  write(turn, { ".question": content });
-  turns.scrollTop = turns.scrollHeight;
+  const limit = maxTokens.valueAsNumber;
+  const [turn, controller] = [new Turn(content, limit), new AbortController()];
+  const { signal } = controller;
   message.value = "";
-  setAnswering(new AbortController());
+  showProblem("");
+  setAnswering({ turn, controller });
   try {
-    await answer([...messages, question], turn);
+    const fields = { model: await fetchModel(signal), messages: [...messages, question], max_tokens: limit };
+    const { headers, chunks } = await streamChat(fields, signal);
+    turn.noteHeaders(headers);
+    for await (const chunk of chunks) turn.noteChunk(chunk);
+    turn.end();
   } catch (error) {
-    following(() => write(turn, answering.signal.aborted ? { ".timing": "Stopped" } : { ".problem": error.message }));
+    if (!turn.reasoning && !turn.answer) {
+      turn.remove();
+      if (messages === history) takeBack(content, signal.aborted ? "" : error.message);
+      return;
+    }
+    turn.end(signal.aborted ? { ".timing": "Stopped" } : { ".problem": error.message });
+  } finally {
+    setAnswering(null);
   }
-  const said = turn.querySelector(".answer").textContent;
-  if (said) messages.push(question, { role: "assistant", content: said });
-  setAnswering(null);
+  messages.push(question, { role: "assistant", content: turn.answer });
 }
 
-async function answer(messages, turn) {
-  const fields = { model: await fetchModel(), messages, max_tokens: maxTokens.valueAsNumber };
-  const sent = performance.now();
-  const { headers, chunks } = await streamChat(fields, answering.signal);
-  const workers = new Set(["context", "generation"].map((role) => headers.get(`x-baton-${role}-worker`)));
-  following(() => write(turn, { ".route": [...workers].join(" → ") }));
-  let firstSeconds;
-  for await (const { choices, usage } of chunks) {
-    const seconds = (performance.now() - sent) / 1000;
-    firstSeconds ??= seconds;
-    following(() => {
-      const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
-      if (reasoning) turn.querySelector(".reasoning").append(reasoning);
-      if (content) turn.querySelector(".answer").append(content);
-      if (usage) write(turn, factsOf(usage, firstSeconds, seconds));
-    });
-  }
+/** Returns a message that got no answer to the box, ahead of whatever has been typed there since. */
+function takeBack(content, problem) {
+  message.value = [content, message.value].filter(Boolean).join("\n");
+  showProblem(problem);
 }
 
-function factsOf(usage, firstSeconds, seconds) {
-  const [reused, all] = [usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens];
-  const tokens = number(usage.completion_tokens);
-  return {
-    ".reuse": `reused ${number(reused)} of ${number(all)} prompt tokens (${percent(reused / all)})`,
-    ".timing": `first token in ${duration(firstSeconds)}, all ${tokens} in ${duration(seconds)}`,
-  };
+function showProblem(problem) {
+  write(document, { "#chat-problem": problem });
 }
 
-function following(change) {
-  const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < FOLLOW_PIXELS;
-  change();
-  if (isAtEnd) turns.scrollTop = turns.scrollHeight;
-}
-
-function setAnswering(controller) {
-  answering = controller;
-  send.hidden = Boolean(controller);
-  stop.hidden = !controller;
+function setAnswering(value) {
+  answering = value;
+  button.textContent = answering ? "Stop" : "Send";
+  button.classList.toggle("primary", !answering);
 }

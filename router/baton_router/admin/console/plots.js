@@ -22,13 +22,15 @@ let points = [];
 document.querySelector("#plots").append(...cards);
 draw(0);
 
+/** `text` is null if the metrics could not be read. That leaves a gap in the lines, and no current figures. */
 export function plotMetrics(text) {
   const now = Date.now() / 1000;
-  const reading = parse(text, now);
-  const hasRestarted = reading.output < readings.at(-1)?.output;
-  readings = [...readings.filter(({ seconds }) => !hasRestarted && seconds >= now - WINDOW_SECONDS), reading];
+  const reading = text === null ? null : parse(text, now);
+  const hasRestarted = ["prompt", "cached", "output"].some((kind) => reading?.[kind] < readings.at(-1)?.[kind]);
+  readings = readings.filter(({ seconds }) => reading && !hasRestarted && seconds >= now - WINDOW_SECONDS);
+  if (reading) readings.push(reading);
   points = points.filter(({ seconds }) => seconds >= now - SHOWN_SECONDS);
-  points.push({ seconds: now, ...between(readings[0], reading) });
+  points.push({ seconds: now, ...(reading && between(readings[0], reading)) });
   draw(now);
 }
 

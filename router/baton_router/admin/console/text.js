@@ -2,11 +2,14 @@
 
 export const copyOf = (template) => document.querySelector(template).content.firstElementChild.cloneNode(true);
 
-/** Sets the text of `root`'s parts, by selector. Text that is unchanged is left alone, so it can be selected. */
+/** Sets the text of `root`'s parts, by selector. Text that stays or only grows is left in place, so it can be selected. */
 export function write(root, texts) {
   for (const [selector, text] of Object.entries(texts)) {
     const part = root.querySelector(selector);
-    if (part.textContent !== text) part.textContent = text;
+    const shown = part.textContent;
+    if (text === shown) continue;
+    if (shown && text.startsWith(shown)) part.firstChild.appendData(text.slice(shown.length));
+    else part.textContent = text;
   }
 }
 

@@ -1,4 +1,4 @@
-// Each worker's state, load and cache.
+// Each worker's state, weights, load and cache.
 
 import { copyOf, number, percent, write } from "./text.js";
 
@@ -9,11 +9,14 @@ export function showWorkers(workers) {
   workers.forEach((worker, index) => show(worker, list.children[index] ?? list.appendChild(copyOf("#worker"))));
 }
 
-function show({ name, role, state, running, waiting, blocks }, row) {
+function show({ name, role, state: ownState, weights, excluded, running, waiting, blocks }, row) {
+  const state = excluded ? "unused" : ownState;
   const share = (count) => count / (blocks.total || 1);
   write(row, {
     ".name": name,
+    ".weights": weights ? `weights ${weights}` : "",
     ".state": state,
+    ".excluded": excluded ? `It gets no traffic. ${excluded}` : "",
     ".load": `${number(running)} running, ${number(waiting)} waiting`,
     ".fill": `${percent(share(blocks.active + blocks.cached))} of ${number(blocks.total)} blocks`,
   });
