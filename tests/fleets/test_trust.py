@@ -7,12 +7,14 @@ import ssl
 import subprocess
 from contextlib import ExitStack
 
+import msgspec
 import pytest
 import redis
 from aiohttp import web
 
 from baton_shared import table
-from baton_shared.signing import Keyring
+from baton_shared.messages import Open
+from baton_shared.signing import Keyring, Receiver
 from tests.fleet import SECRET, Fleet, eventually, free_port
 from tests.fleets.calls import KEYRING, Call, complete, completion, prompt, registration_of
 
@@ -201,7 +203,10 @@ async def test_write_access_to_redis_is_not_enough_to_receive_prompts(fleet):
     assert (await asyncio.to_thread(complete, fleet.router, prompt(100), 2)).context == "generation-1"
     await runner.cleanup()
     assert received
-    assert max(map(len, received)) < 100  # only greetings
+    receiver = Receiver(KEYRING)
+    receiver.boot_id = b"stale".ljust(16)
+    for envelope in received:  # Each is only a greeting.
+        msgspec.msgpack.decode(receiver.open(envelope), type=Open)
 
 
 def test_tls_on_the_public_port_the_relay_and_redis(fleet, tmp_path):

@@ -32,7 +32,7 @@ def serving_of(engine: Engine, settings: WorkerSettings, since: float) -> Servin
 
 def status_of(admission: Admission, serving: Serving) -> Status:
     engine, scheduler = admission.engine, admission.engine.scheduler
-    unsubmitted = [request for request in engine.requests.values() if not request.sequences]
+    unsubmitted = engine.unsubmitted
     unsubmitted_lengths = [request.start.num_prompt_tokens for request in unsubmitted]
     return Status(
         state="draining" if admission.is_draining else "ready",
