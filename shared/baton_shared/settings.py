@@ -36,7 +36,12 @@ class MemberSettings(Struct, kw_only=True, frozen=True, forbid_unknown_fields=Tr
     ]
     revision: Annotated[str | None, setting(Group.MODEL, "The model's branch, tag or commit on Hugging Face.")] = None
     redis: Annotated[
-        str, setting(Group.FLEET, "The URL of the Redis through which the fleet's routers and workers find each other.")
+        str,
+        setting(
+            Group.FLEET,
+            "The URL of the Redis through which the fleet's routers and workers find each other. "
+            "For Sentinel, write redis+sentinel://HOST:PORT,HOST:PORT/NAME.",
+        ),
     ] = "redis://127.0.0.1:6379"
     host: Annotated[str, setting(Group.NETWORK, "The address to listen on.")] = "127.0.0.1"
     tls_cert: Annotated[

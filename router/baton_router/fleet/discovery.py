@@ -10,6 +10,7 @@ from baton_router.fleet.registry import WorkerRegistry
 from baton_shared.messages import differences
 from baton_shared.signing import SignatureError
 from baton_shared.table import CHANGES_PER_READ, HEARTBEAT_SECONDS, Change, Model, TableReader, split_hints
+from baton_shared.table.outage import Outage
 
 log = logging.getLogger(__name__)
 
@@ -26,26 +27,23 @@ class Discovery:
         self._model = model
         self._versions: dict[bytes, int] = {}  # The version of each worker's hints that the mirror has.
         self._ignored: set[bytes] = set()  # Workers that are registered with another secret or model.
+        self._outage = Outage("Waiting for Redis, and serving with the workers already known")
+        self._diagnosis: str | None = None
 
     async def run(self) -> None:
-        is_reachable = True
         while True:
             try:
                 await self._table.skip_to_now()
                 self._versions.clear()
-                if not is_reachable:
-                    log.info("Redis is reachable")
-                is_reachable = True
                 await self._follow()
             except (RedisError, ValueError) as error:  # A ValueError comes from an entry that no worker wrote.
-                if is_reachable:
-                    log.warning("Waiting for Redis, and serving with the workers already known: %s", error)
-                is_reachable = False
+                self._outage.report(error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _follow(self) -> None:
         while True:
             await self._sync_workers()
+            self._outage.end()
             next_sync = time.monotonic() + HEARTBEAT_SECONDS
             while time.monotonic() < next_sync:
                 changes = await self._table.changes(HEARTBEAT_SECONDS)
@@ -65,6 +63,16 @@ class Discovery:
             if link.status is None and await self._table.is_gone(boot_id):
                 self._registry.remove(link)
                 self._versions.pop(boot_id, None)
+        if boot_ids & self._versions.keys():
+            self._diagnosis = None
+        else:
+            await self._explain_empty_table()
+
+    async def _explain_empty_table(self) -> None:
+        diagnosis = await self._table.diagnose()
+        if diagnosis and diagnosis != self._diagnosis:
+            log.warning("The table in Redis lists no worker for this router. %s", diagnosis)
+        self._diagnosis = diagnosis
 
     async def _apply(self, change: Change) -> None:
         version = self._versions.get(change.boot_id)

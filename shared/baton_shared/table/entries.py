@@ -15,17 +15,14 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from redis.asyncio import Redis
 from redis.asyncio.client import Pipeline
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from baton_shared.block_keys import HINT_BYTES
 from baton_shared.checkpoint import Checkpoint
-from baton_shared.errors import StartupError
 from baton_shared.messages import Role
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.signing import Keyring, SignatureError
+from baton_shared.table.client import Client, diagnose
 
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 10
@@ -36,6 +33,15 @@ _WORKERS = _PREFIX + b"workers"
 _CHANGES = _PREFIX + b"changes"
 _KEPT_CHANGES = 10_000  # a router that falls further behind sees a gap in the versions, and takes a snapshot
 _HINTS_PER_COMMAND = 10_000
+
+# Only a script with this flag may write to a Redis that is at its maxmemory. It adds a few hundred bytes.
+# KEYS: the worker's hash, and the set of workers. ARGV: the registration, version, boot id and seconds until expiry.
+_REGISTER = """#!lua flags=allow-oom
+redis.call('HSET', KEYS[1], 'registration', ARGV[1], 'version', ARGV[2])
+redis.call('SADD', KEYS[2], ARGV[3])
+redis.call('EXPIRE', KEYS[1], ARGV[4])
+redis.call('EXPIRE', KEYS[2], ARGV[4])
+"""
 
 
 class Model(Struct, frozen=True):
@@ -73,15 +79,6 @@ def split_hints(joined: bytes) -> list[bytes]:
     return [joined[start : start + HINT_BYTES] for start in range(0, len(joined), HINT_BYTES)]
 
 
-def connect(url: str) -> Redis:
-    """A client that fails fast. Its users keep going without Redis, and try again."""
-    try:
-        redis: Redis = Redis.from_url(url, socket_timeout=3, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1))
-    except ValueError as error:
-        raise StartupError("--redis takes a redis://, rediss:// or unix:// URL.") from error
-    return redis
-
-
 def _worker_key(boot_id: bytes) -> bytes:
     return _PREFIX + b"worker:" + boot_id.hex().encode()
 
@@ -93,11 +90,12 @@ def _hints_key(boot_id: bytes) -> bytes:
 class TableWriter:
     """One worker's part of the table."""
 
-    def __init__(self, redis: Redis, keyring: Keyring, registration: Registration) -> None:
-        self._redis = redis
+    def __init__(self, redis: Client, keyring: Keyring, registration: Registration) -> None:
+        self._redis = redis.for_table
         self._boot_id = registration.boot_id
         self._sealed = keyring.seal("registration", msgspec.msgpack.encode(registration))
         self._version = 0
+        self._num_hints = 0  # how many Redis should hold
 
     async def rewrite(self, hints: Iterable[bytes]) -> None:
         self._version += 2  # the gap tells routers to take a snapshot
@@ -108,7 +106,7 @@ class TableWriter:
         while some := list(islice(remaining, _HINTS_PER_COMMAND)):
             pipeline.sadd(_hints_key(self._boot_id), *some)
         self._announce(pipeline, Change(self._boot_id, self._version))
-        await self._renew(pipeline).execute()
+        *_, self._num_hints = await self._renew(pipeline).execute()
 
     async def update(self, changes: dict[bytes, bool]) -> bool:
         """A heartbeat, with the hints that were stored (True) or evicted. False if Redis has lost the entries."""
@@ -121,8 +119,19 @@ class TableWriter:
             pipeline.srem(_hints_key(self._boot_id), *evicted)
         if changes:
             self._announce(pipeline, Change(self._boot_id, self._version, b"".join(stored), b"".join(evicted)))
-        version, *_ = await self._renew(pipeline).execute()
-        return bool(version == self._version)
+        version, *replies, num_hints = await self._renew(pipeline).execute()
+        self._num_hints += replies.pop(0) if stored else 0
+        self._num_hints -= replies.pop(0) if evicted else 0
+        return bool(version == self._version and num_hints == self._num_hints)
+
+    async def make_room(self) -> None:
+        """Delete this worker's hints, and the stream of changes. Routers keep their copies."""
+        await self._redis.unlink(_hints_key(self._boot_id), _CHANGES)
+
+    async def register(self) -> None:
+        """A heartbeat without hints, which even a full Redis takes. Call `rewrite` before the next `update`."""
+        keys = (_worker_key(self._boot_id), _WORKERS)
+        await self._redis.eval(_REGISTER, len(keys), *keys, self._sealed, self._version, self._boot_id, EXPIRY_SECONDS)
 
     async def withdraw(self) -> None:
         await self._redis.unlink(_worker_key(self._boot_id), _hints_key(self._boot_id))
@@ -131,15 +140,17 @@ class TableWriter:
         pipeline.xadd(_CHANGES, {"change": msgspec.msgpack.encode(change)}, maxlen=_KEPT_CHANGES)
 
     def _renew(self, pipeline: Pipeline) -> Pipeline:
+        """Put off the keys' expiry. The last reply is then the number of hints that Redis holds."""
         pipeline.sadd(_WORKERS, self._boot_id)
         for key in (_WORKERS, _CHANGES, _worker_key(self._boot_id), _hints_key(self._boot_id)):
             pipeline.expire(key, EXPIRY_SECONDS)
+        pipeline.scard(_hints_key(self._boot_id))
         return pipeline
 
 
 class TableReader:
-    def __init__(self, redis: Redis, keyring: Keyring) -> None:
-        self._redis: Any = redis  # its annotations allow for decoded replies, and these are bytes
+    def __init__(self, redis: Client, keyring: Keyring) -> None:
+        self._redis: Any = redis.for_table  # its annotations allow for decoded replies, and these are bytes
         self._keyring = keyring
         self._cursor = b"0"
 
@@ -162,6 +173,10 @@ class TableReader:
         if registration.boot_id != boot_id:
             raise SignatureError("misaddressed")
         return registration
+
+    async def diagnose(self) -> str | None:
+        """Why workers may be missing from the table, if Redis gives a reason."""
+        return await diagnose(self._redis)
 
     async def is_gone(self, boot_id: bytes) -> bool:
         return not await self._redis.exists(_worker_key(boot_id))
