@@ -124,6 +124,10 @@ class TableWriter:
         self._num_hints -= replies.pop(0) if evicted else 0
         return bool(version == self._version and num_hints == self._num_hints)
 
+    async def diagnose(self) -> str | None:
+        """Why Redis may have lost the entries, if it gives a reason."""
+        return await diagnose(self._redis)
+
     async def make_room(self) -> None:
         """Delete this worker's hints, and the stream of changes. Routers keep their copies."""
         await self._redis.unlink(_hints_key(self._boot_id), _CHANGES)

@@ -36,7 +36,7 @@ async def test_both_members_say_why_if_redis_evicts_the_whole_table(start, caplo
     server = start()
     fill(server, "volatile-ttl")
     async with publishing(server.url) as worker, discovering(server.url) as router:
-        await until(lambda: "is at its maxmemory" in caplog.text and "volatile-ttl" in caplog.text)
+        await until(lambda: "is at its maxmemory" in caplog.text and "policy volatile-ttl" in caplog.text)
         server.call("DEL", "ballast")
         await until(lambda: router.mirrors(worker))
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _BATCH_SECONDS = 0.05  # changes are gathered for this long, which bounds a worker's load on Redis
 _RETRY_SECONDS = 0.25
-# Each rewrite makes every router read all of this worker's hints. So while Redis keeps losing or refusing them, the
+# Each rewrite makes every router read all of this worker's hints. So while Redis keeps evicting or refusing them, the
 # worker goes without hints for this many heartbeats before each further attempt.
 _PAUSES = (0, 1, 2, 4, 8, 16, 30)
 _STABLE_SECONDS = 30.0  # once the entries have lasted this long, the pauses start over
@@ -50,23 +50,26 @@ class Publisher:
         while True:
             started = time.monotonic()
             cause = await self._publish_hints(writer)
-            if time.monotonic() - started >= _STABLE_SECONDS:
+            if cause is None or time.monotonic() - started >= _STABLE_SECONDS:
                 num_failures = 0
             if pause := _PAUSES[min(num_failures, len(_PAUSES) - 1)]:
-                log.warning("%s. This worker goes on serving, and publishes no hints for %d s.", cause, pause)
+                log.warning("%s This worker goes on serving, and publishes no hints for %d s.", cause, pause)
                 await self._stay_registered(writer, pause)
             num_failures += 1
 
-    async def _publish_hints(self, writer: TableWriter) -> str:
-        """Write all entries, and keep them current for as long as Redis holds them. Returns why it no longer does."""
+    async def _publish_hints(self, writer: TableWriter) -> str | None:
+        """Write all entries, and keep them current for as long as Redis holds them.
+
+        Returns the reason if Redis is likely to lose them again, and None if it was merely emptied or restarted.
+        """
         try:
             self._take_changes()
             await writer.rewrite(self.pool.hints() if self.pool else [])
             self._outage.end()
             await self._keep_updating(writer)
         except OutOfMemoryError:
-            return "Redis is at its maxmemory"
-        return "Redis keeps losing entries, as it does when it evicts keys to stay within its maxmemory"
+            return "Redis is at its maxmemory."
+        return await writer.diagnose()
 
     async def _stay_registered(self, writer: TableWriter, num_heartbeats: int) -> None:
         await writer.make_room()
