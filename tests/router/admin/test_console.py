@@ -203,6 +203,7 @@ def test_a_key_s_problem_names_its_field_and_stops_only_what_needs_that_key(flee
         expect(page.locator("#workers-problem")).to_contain_text(problem)
         expect(page.locator("#metrics-problem")).to_be_hidden()
         expect(output_rate(page)).to_have_text("0")
+    expect(page.locator("header label")).to_have_text(["API key", "Admin key"])  # which filled fields must still show
     for key, problem in (("wrong", "refused the “API key” field"), ("“tenant-key”", "“API key” field has “")):
         page.get_by_label("API key").fill(key)
         say(page, "Hello")

@@ -36,7 +36,7 @@ async function ask(path, fields, options) {
 }
 
 function problemOf(field) {
-  const [name, key] = [`“${field.placeholder}” field`, field.value.trim()];
+  const [name, key] = [`“${field.labels[0].textContent.trim()}” field`, field.value.trim()];
   const [stray] = key.match(NOT_IN_A_KEY) ?? [];
   if (stray) return `The ${name} has ${stray}, which is not a plain ASCII character.`;
   return key ? `The router refused the ${name}.` : `The ${name} is empty.`;
