@@ -37,9 +37,10 @@ KIMI = """
 {%- for message in messages -%}
 <|im_{{ message.role }}|>{{ message.role }}<|im_middle|>
 {%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif -%}
+{%- if message.role == "tool" %}For {{ message.tool_call_id }}: {% endif -%}
 {{ message.content }}
 {%- for call in message.tool_calls or [] -%}
-{{ "<|tool_calls_section_begin|>" if loop.first }}<|tool_call_begin|>functions.{{ call.function.name }}:0
+{{ "<|tool_calls_section_begin|>" if loop.first }}<|tool_call_begin|>{{ call.id }}
 {{- "<|tool_call_argument_begin|>" }}{{ call.function.arguments | tojson }}<|tool_call_end|>
 {{- "<|tool_calls_section_end|>" if loop.last }}
 {%- endfor -%}
@@ -133,7 +134,8 @@ class Model:
 
     def _history_call(self, index, name, arguments):
         function = {"name": name, "arguments": json.dumps(arguments) if self._takes_json_text else arguments}
-        return {"id": f"call{index:05}", "type": "function", "function": function}
+        call_id = f"functions.{name}:{index}" if self.source == KIMI else f"call{index:05}"
+        return {"id": call_id, "type": "function", "function": function}
 
     def allowed(self, matcher):
         return np.flatnonzero(np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little"))

@@ -18,6 +18,7 @@ from baton_shared.errors import RequestError
 MAX_SCHEMA_BYTES = 2**19
 
 _GAP = regex(r"\n{0,2}")
+_CALL_IDS = {"ANY_ID": regex("[A-Za-z0-9_-]{1,40}"), "ANY_INDEX": regex("[0-9]{1,5}")}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -101,9 +102,9 @@ class _ReplyGrammar:
     def _calls(self) -> str:
         lark, syntax, constraints = self._lark, self._syntax, self._constraints
         call = lark.rule(" | ".join(self._call(name, schema) for name, schema in self._schemas.items()))
-        more = "" if self._format.one_call else f"({lark.syntax(syntax.between or '')} {call})*"
+        more = "" if self._format.one_call else f"({lark.syntax(syntax.between or '', **_CALL_IDS)} {call})*"
         may_speak_first = constraints.tool_choice == "auto" and constraints.schema is None and not self._text_answer
-        begin = lark.until(self._text if may_speak_first else _GAP, syntax.begin) if syntax.begin else ""
+        begin = lark.until(self._text if may_speak_first else _GAP, syntax.begin, **_CALL_IDS) if syntax.begin else ""
         return f"{begin} {call} {more} {lark.syntax(syntax.end)}"
 
     def _call(self, name: str, schema: Any) -> str:
@@ -123,7 +124,7 @@ class _ReplyGrammar:
                     arguments = f" {lark.json_gap} ".join([*map(literal, head), arguments, literal("}")])
         except SchemaError as error:
             raise _ToolError(f"in the tool {name!r:.100}, {error}") from None
-        return either(lark.syntax(form, NAME=literal(name), ARGUMENTS=arguments) for form in syntax.forms)
+        return either(lark.syntax(form, NAME=literal(name), ARGUMENTS=arguments, **_CALL_IDS) for form in syntax.forms)
 
     def _call_beside_answer(self, name: str, arguments_key: str, schema: dict[str, Any]) -> str:
         """A call with no marker as one JSON schema, so that the lexer can tell it from a JSON answer."""

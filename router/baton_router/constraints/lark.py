@@ -62,7 +62,6 @@ class Lark:
 
     def __init__(self, atomic_ids: dict[str, int]) -> None:
         self._atomic_ids = atomic_ids
-        self._atomic = any_of(atomic_ids)
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._num_bytes = 0
@@ -97,17 +96,21 @@ class Lark:
         Special tokens are matched by id, and each placeholder is replaced by its expression in `slots`.
         """
         parts = []
-        for piece in re.split(f"({any_of([*self._atomic_ids, *slots]).pattern})", text):
+        for piece in self._pieces(text, slots):
             if piece in self._atomic_ids:
                 parts.append(f"<[{self._atomic_ids[piece]}]>")
             elif piece:
                 parts.append(slots.get(piece) or literal(piece))
         return " ".join(parts) or NOTHING
 
-    def until(self, text: str, end: str) -> str:
+    def until(self, text: str, end: str, **slots: str) -> str:
         """An expression for text that matches the terminal body `text`, followed by the piece of syntax `end`."""
-        plain = self._atomic.split(end)[0]
-        return f"{self.terminal(f'{text} {literal(plain)}')} {self.syntax(end[len(plain) :])}"
+        plain = self._pieces(end, slots)[0]
+        return f"{self.terminal(f'{text} {literal(plain)}')} {self.syntax(end[len(plain) :], **slots)}"
+
+    def _pieces(self, text: str, slots: Iterable[str]) -> list[str]:
+        """Split a piece of syntax into a list in which plain text alternates with special tokens and placeholders."""
+        return re.split(f"({any_of([*self._atomic_ids, *slots]).pattern})", text)
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

@@ -169,7 +169,7 @@ KIMI = CallSyntax(
     heads=("<|tool_call_begin|> NAME <|tool_call_argument_begin|>",),
     slips=("<|tool_call_begin|> NAME",),
     begin="<|tool_calls_section_begin|>",
-    forms=("<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
+    forms=("<|tool_call_begin|>functions.NAME:ANY_INDEX<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",),
     between="",
     end="<|tool_calls_section_end|>",
 )

@@ -93,8 +93,10 @@ class _Printer:
 
 
 def _syntax(printer: _Printer) -> CallSyntax:
-    one = printer.reply([_SIMPLE_CALL])
-    begin, rest = one.split(_NAME)
+    def simple_calls(count: int) -> str:
+        return _PRINTED_ID.sub("ANY_ID", printer.reply([_SIMPLE_CALL] * count))
+
+    begin, rest = simple_calls(1).split(_NAME)
     start, stop, pairs = _find_arguments(rest, printer)
     middle, end = rest[:start], rest[stop:]
     if begin.startswith("{"):
@@ -103,7 +105,7 @@ def _syntax(printer: _Printer) -> CallSyntax:
 
     between = None
     with suppress(ValueError):  # some templates refuse a second call, or leave it out
-        _, first, _ = printer.reply([_SIMPLE_CALL] * 2).split(_NAME)
+        _, first, _ = simple_calls(2).split(_NAME)
         between = first[stop:]
 
     marker = re.match(rf"{_TAG}|\S*", begin)
@@ -111,7 +113,7 @@ def _syntax(printer: _Printer) -> CallSyntax:
         raise ValueError("no marker opens the calls")
     head, is_tag = _as_head(f"{begin}NAME{middle}"), bool(re.fullmatch(_TAG, marker[0]))
     tails = tuple(unit for unit in _UNIT.findall(end) if not unit.isspace())
-    if _PRINTED_ID.search(end):
+    if "ANY_ID" in end:
         raise ValueError("an id follows the arguments")
     close = tails[-1] if tails and re.fullmatch(_TAG, tails[-1]) else None
     is_python = pairs is KEYWORD_ARGUMENTS
@@ -134,8 +136,8 @@ def _syntax(printer: _Printer) -> CallSyntax:
 
 
 def _as_head(text: str) -> str:
-    """Allow any id, and any whitespace around tags and JSON's punctuation."""
-    return re.sub(rf"{_TAG}|[{{:,]", r" \g<0> ", _PRINTED_ID.sub("ANY_ID", text))
+    """Allow any whitespace around tags and JSON's punctuation."""
+    return re.sub(rf"{_TAG}|[{{:,]", r" \g<0> ", text)
 
 
 def _find_arguments(text: str, printer: _Printer) -> tuple[int, int, PairSyntax | None]:

@@ -48,7 +48,8 @@ class CallSyntax(Struct, kw_only=True, frozen=True):
     closers: tuple[str, ...] = ()  # what may come between the arguments and `close`
     bare: str | None = None  # if a call may be just a JSON object with no marker, the key of its arguments
 
-    # Writing: `begin`, then calls joined by `between`, then `end`. NAME and ARGUMENTS are placeholders.
+    # Writing: `begin`, then calls joined by `between`, then `end`. NAME and ARGUMENTS are placeholders, and so are
+    # ANY_ID and ANY_INDEX, which the model chooses.
     begin: str = ""  # if empty, no text can come before a call
     forms: tuple[str, ...]  # the ways to write one call
     between: str | None = None  # None: the template can hold only one call in a turn

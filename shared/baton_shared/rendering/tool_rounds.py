@@ -5,6 +5,8 @@ by position. A round is an assistant's turn with calls, followed by one result f
 """
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import count
 
 import msgspec
 
@@ -31,6 +33,11 @@ class _Round:
             for index, call in enumerate(self.calls):
                 call.id = f"call_{number}_{index}"
 
+    def put_names_in_ids(self, numbers: Iterator[int]) -> None:
+        """Give the calls the ids that Kimi writes, which count all the calls of a chat from 0."""
+        for call in self.calls:
+            call.id = f"functions.{call.function.name}:{next(numbers)}"
+
     def turns(self, dialect: Dialect) -> list[Turn]:
         is_split = len(self.calls) > 1 and not dialect.takes_parallel_calls
         if not (is_split or any(self.results)):
@@ -50,9 +57,13 @@ def arrange_rounds(turns: list[Turn], dialect: Dialect) -> list[Turn]:
     """Move each result into its call's round. It may change the turns."""
     arranged: list[Turn] = []
     tool_names: dict[str | None, str] = {}
+    call_numbers = count()
     for number, item in enumerate(_match_results(turns)):
         if isinstance(item, _Round):
-            item.make_ids_clear(number, tool_names)
+            if dialect.needs_names_in_ids:
+                item.put_names_in_ids(call_numbers)
+            else:
+                item.make_ids_clear(number, tool_names)
             arranged += item.turns(dialect)
         elif item.role == "tool" and dialect.call_style and not dialect.takes_lone_results:
             # Its call is gone, as after a compaction. This template would drop it, or give it to another call.

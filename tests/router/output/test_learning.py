@@ -84,7 +84,7 @@ def test_a_forced_call_is_written_in_the_syntax_of_the_template(name):
     calls = [("get_weather", {"city": "Paris", "days": 3, "tags": [1]}), ("now", {})]
     prompt, reply = subject.turn(calls)
     plan = subject.plan(TOOLS, prompt=prompt, tool_choice="required")
-    assert subject.accepts(plan, reply.replace("call0000", "probe000")), reply  # the grammar has ids of its own
+    assert subject.accepts(plan, reply), reply
     matcher, rng = subject.grammars.compile(plan.grammar()), np.random.default_rng(0)
     for _ in range(4):
         reply = subject.walk(plan, matcher, rng)
