@@ -13,7 +13,6 @@ class Markers:
         spelling = family.spelling
         used = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.content in spelling}
         special = {token.content: i for i, token in used.items() if token.special}
-        self.added_ids = frozenset(used)
         self.special_ids = frozenset(special.values())
         # llguidance never takes these tokens for text, so a grammar has to name them by id.
         self.atomic_ids = special | {t.content: i for i, t in used.items() if re.fullmatch("<.*>", t.content)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 from functools import cached_property, lru_cache
+from itertools import takewhile
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
@@ -24,6 +25,7 @@ from baton_shared.rendering.chat import Chat
 from baton_shared.sampling import ReasoningBudget
 
 _NUM_TAIL_TOKENS = 40  # enough for any marker, even at one byte a token
+_AFTER_MARKERS = ("", "\n", "\n\n", "<")
 
 
 class _TemplateSyntax:
@@ -107,18 +109,18 @@ class ReplyPlan:
         if max_tokens is None or syntax is None or self._reply_format.start is ReplyStart.ANSWER:
             return None
         # gpt-oss could begin more reasoning in its next message, so that is made the answer unless it may be a call.
-        close_ids = self._encode(syntax.close + ("" if self._tools else syntax.answer))
-        if close_ids[0] not in self._template.markers.added_ids:
-            # The same text can then be other tokens, so a worker could miss the end and close the reasoning twice.
-            raise RequestError(
-                f"A thinking budget cannot be enforced, because this model has no token for {syntax.close}. "
-                "Remove the budget."
-            )
+        closing = syntax.close + ("" if self._tools else syntax.answer)
         opening = "" if self._reply_format.start is ReplyStart.REASONING else syntax.open
-        return ReasoningBudget(max_tokens, self._encode(opening), close_ids)
+        return ReasoningBudget(max_tokens, self._marker_ids(opening), self._marker_ids(closing))
 
-    def _encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
+    def _marker_ids(self, marker: str) -> tuple[int, ...]:
+        """The tokens with which a marker begins, whatever follows it.
+
+        A marker that is not a token of its own may end in a token such as ">\\n\\n". That token is left to the model.
+        If a worker waited for ">" instead, it would miss the end of the reasoning, and close it again in the answer.
+        """
+        spellings = (self._tokenizer.encode(marker + text, add_special_tokens=False).ids for text in _AFTER_MARKERS)
+        return tuple(ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*spellings, strict=False)))
 
     def parser(self, *, keeps_special: bool = False) -> ReplyParser | None:
         """A parser for one choice, or None if all of the reply is text."""
