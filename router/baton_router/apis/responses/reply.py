@@ -3,7 +3,6 @@
 A reply that is not streamed is built in the same way: it is the response that the stream's last event would hold.
 """
 
-import asyncio
 import time
 from itertools import accumulate
 from typing import Any
@@ -14,8 +13,10 @@ from baton_router.apis.errors import responses_error
 from baton_router.apis.http_request import HttpRequest, named_event
 from baton_router.apis.logprobs import logprob_entries
 from baton_router.apis.responses.call_item import CallItem, new_id
-from baton_router.apis.responses.request import AdaptedRequest, Item, ResponsesBody, extend
+from baton_router.apis.responses.history import Item, extend
+from baton_router.apis.responses.request import AdaptedRequest, ResponsesBody
 from baton_router.apis.responses.store import ResponseStore
+from baton_router.intake.threads import run_in_thread
 from baton_router.output.events import Arguments, CallStart, Reasoning, Text
 from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import RequestError
@@ -59,7 +60,7 @@ class ResponsesReply:
     async def whole(self, totals: list[Delta]) -> _Json:
         if parts := totals[0].parts:
             # Listing a whole answer's logprobs takes long enough to hold up other streams.
-            await asyncio.to_thread(self._add_all, parts)
+            await run_in_thread(self._info.tenant, self._add_all, parts)
         else:
             self._add(totals[0])
         await self._conclude()

@@ -16,8 +16,6 @@ from baton_router.intake.messages import Images
 from baton_router.intake.request import MaxTokens, NumLogprobs, ParsedRequest
 from baton_shared.errors import RequestError
 
-__all__ = ["AdaptedRequest", "Item", "ResponsesBody", "adapt", "extend"]
-
 
 class _ServerState(Unsupported):
     advice = "Send the conversation as input, or use previous_response_id"
