@@ -68,7 +68,7 @@ VLLM_FLAGS = [
     ),
     _automatic("--enable-chunked-prefill", "long prompts are always computed in chunks"),
     _automatic("--async-scheduling --num-scheduler-steps", "the next step is scheduled during this one when possible"),
-    _automatic("--scheduling-policy", "requests run in order of priority, and then of arrival"),
+    _automatic("--scheduling-policy", "tenants share a worker fairly, and priority orders the requests of each"),
     _automatic("--kv-transfer-config --kv-events-config", "workers find and transfer each other's KV blocks"),
     _automatic("--enable-auto-tool-choice --tool-call-parser", "the format of tool calls is detected from the model"),
     _automatic("--reasoning-parser --enable-reasoning", "the format of reasoning is detected from the model"),
@@ -130,7 +130,7 @@ VLLM_FLAGS = [
     ),
     _lacking("--skip-tokenizer-init --enable-prompt-embeds", "serving without a tokenizer, and embeddings as input"),
     _lacking("--max-logprobs --logprobs-mode", "settings for logprobs", "They are the model's raw ones, up to 20."),
-    _lacking("--return-tokens-as-token-ids", "this switch", "Send return_token_ids with a request."),
+    _lacking("--return-tokens-as-token-ids", "this switch", "Send return_tokens_as_token_ids with a request."),
     _lacking(
         "--logits-processors --tool-parser-plugin --reasoning-parser-plugin --middleware --worker-cls --scheduler-cls",
         "plugins",

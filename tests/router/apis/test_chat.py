@@ -191,6 +191,7 @@ async def test_sampling_comes_from_the_request_then_from_the_model(serve):
         ({"logit_bias": {"five": 1}}, "logit_bias"),
         ({"stop_token_ids": [-1]}, "stop_token_ids"),
         ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tools": [{"type": "custom", "custom": {"name": "patch"}}]}, "tools[0].type"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),

@@ -112,6 +112,12 @@ def _injected(body: ChatBody) -> dict[str, Any]:
 
 
 def _tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    for index, tool in enumerate(tools):
+        if tool.get("type") == "custom":
+            raise RequestError(
+                f"tools[{index}] is a custom tool. Send it to /v1/responses, or describe it as a function.",
+                param=f"tools[{index}].type",
+            )
     for tool, typed in zip(tools, convert(tools, list[_Tool], "tools"), strict=True):
         if not typed.function.strict:
             tool["function"].pop("strict", None)  # clients differ in whether they spell out the default
