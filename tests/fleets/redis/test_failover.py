@@ -96,3 +96,11 @@ async def test_a_sentinel_in_a_plain_url_is_refused_with_the_right_scheme(start)
     with pytest.raises(StartupError, match=r"redis\+sentinel://"):
         async with table.connect(start("--sentinel").url):
             pass
+
+
+def test_a_router_and_a_worker_exit_with_one_line_on_a_cluster(start, fleet):
+    url = start_cluster(start).url
+    for member in (fleet.add_router(redis=url), fleet.add_worker("generation", redis=url)):
+        assert eventually(lambda member=member: member.exit_code)
+        (line,) = member.log.splitlines()
+        assert "Redis Cluster" in line
