@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, LinearAttentionLayer
 from transformers.integrations.moe import _default_apply_gate
 
 from baton_worker.runner.kv.layout import RecurrentLayer
+
+
+def new_model(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """A model with initial weights and eager attention, also of a class that no auto class lists."""
+    model: PreTrainedModel = model_class._from_config(config, dtype=dtype, attn_implementation="eager")
+    return model
 
 
 def can_replace_attention(model_class: Any) -> bool:

@@ -1,12 +1,11 @@
 """The sizes that `baton up` needs in order to assign GPUs to workers. Finding them takes no GPU memory."""
 
-from typing import Any
-
 import torch
-from transformers import AutoModelForCausalLM
 
 from baton_shared.checkpoint import Checkpoint
+from baton_worker.runner import transformers_private
 from baton_worker.runner.loading.config import servable_config
+from baton_worker.runner.loading.text_models import model_class
 
 
 def gpu_bytes() -> list[int]:
@@ -16,7 +15,8 @@ def gpu_bytes() -> list[int]:
 
 
 def weight_bytes(checkpoint: Checkpoint, dtype: str) -> int:
+    config = servable_config(checkpoint)
     with torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(servable_config(checkpoint))
+        model = transformers_private.new_model(model_class(config), config, torch.float32)
     lacks_bfloat16 = torch.cuda.is_available() and torch.cuda.get_device_properties(0).major < 8
     return int(model.num_parameters()) * (4 if dtype == "float32" or (dtype == "auto" and lacks_bfloat16) else 2)

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from baton_shared.checkpoint import Checkpoint, rope_sets, scaled_positions
 from baton_shared.errors import StartupError
 from baton_worker.runner import transformers_private
 from baton_worker.runner.decoder.families import FAMILIES
+from baton_worker.runner.loading.text_models import MULTIMODAL_TYPES, model_class, text_config
 
-# In these multimodal models, a prompt of only text passes through the text model unchanged. Other multimodal models
-# shift the positions or change the mask. The start-up check would miss that, because it runs only the text model.
-_MULTIMODAL_TYPES = frozenset({"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"})
 _LAYER_TYPES = frozenset(
     {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "hybrid_sliding", "moe", "mlp"}
 )
@@ -52,12 +50,11 @@ def servable_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         raise StartupError(f"{checkpoint.folder / 'config.json'} is not valid. {describe(error)}") from error
 
     config: PreTrainedConfig = outer
-    if model_type in _MULTIMODAL_TYPES:
-        config = outer.get_text_config()
-        config.tie_word_embeddings = outer.tie_word_embeddings
+    if model_type in MULTIMODAL_TYPES:
+        config = text_config(outer)
     elif "text_config" in outer.sub_configs:
-        raise UnservableError(model_type, f"the multimodal layouts served are {', '.join(sorted(_MULTIMODAL_TYPES))}")
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnservableError(model_type, f"the multimodal layouts served are {', '.join(sorted(MULTIMODAL_TYPES))}")
+    if model_class(config) is None:
         raise UnservableError(model_type, "it is not a decoder-only language model")
     if config.model_type not in FAMILIES:  # Baton's own decoder does not run transformers' layers.
         _require_general_path(config, model_type)
@@ -66,7 +63,7 @@ def servable_config(checkpoint: Checkpoint) -> PreTrainedConfig:
 
 def _require_general_path(config: PreTrainedConfig, model_type: str) -> None:
     """Refuses a model whose own layers cannot be run over Baton's cache."""
-    if not transformers_private.can_replace_attention(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]):
+    if not transformers_private.can_replace_attention(model_class(config)):
         raise UnservableError(model_type, "its attention does not go through transformers' AttentionInterface")
     if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnservableError(model_type, f"it has {', '.join(sorted(unknown))} layers")

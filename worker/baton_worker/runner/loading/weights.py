@@ -7,20 +7,16 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from baton_shared.checkpoint import Checkpoint, weight_names
 from baton_shared.errors import StartupError
 from baton_worker.kernels.cpu.disk import cached_bytes
+from baton_worker.runner import transformers_private
 from baton_worker.runner.loading.config import QuantizedError, describe
+from baton_worker.runner.loading.text_models import TEXT_MODEL_KEYS, model_class
 
-# The prefixes under which multimodal checkpoints keep their text model. Vision and audio weights are never read.
-_TEXT_MODEL_KEYS = {
-    r"^language_model\.lm_head\.": "lm_head.",
-    r"^language_model\.model\.": "model.",
-    r"^model\.language_model\.": "model.",
-}
 _QUANTIZED_DTYPES = ("F4", "F6", "F8", "I8")
 
 
@@ -44,12 +40,12 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dt
     """The text model with its own eager attention, on the host."""
     transformers_logging.set_verbosity_error()  # its report would list every tensor of the towers left out
     transformers_logging.disable_progress_bar()
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = model_class(config).from_pretrained(
         checkpoint.folder,
         config=config,
         dtype=dtype,
         attn_implementation="eager",
-        key_mapping=_TEXT_MODEL_KEYS if "text_config" in checkpoint.config else None,
+        key_mapping=TEXT_MODEL_KEYS if "text_config" in checkpoint.config else None,
         use_safetensors=True,
         trust_remote_code=False,
         ignore_mismatched_sizes=True,
@@ -72,7 +68,7 @@ def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.dev
     """
     torch.manual_seed(0)
     with device:
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
+        model = transformers_private.new_model(model_class(config), config, dtype)
     samples = torch.cat([parameter.flatten()[-64:].float() for parameter in model.requires_grad_(False).parameters()])
     return model.eval(), f"random-{xxhash.xxh3_64_hexdigest(samples.cpu().numpy().tobytes())}"
 
