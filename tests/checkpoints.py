@@ -90,6 +90,9 @@ CONFIGS = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 10.0, "final_logit_softcapping": 10.0},
     "gemma3_text": _GEMMA,
     "gpt_oss": _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": DENSE
+    | {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1], "attention_chunk_size": WINDOW, "floor_scale": 16}
+    | {"moe_layers": [0, 2], "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 64},
     "lfm2": DENSE | _layers("conv", _FULL, "conv") | {"block_auto_adjust_ff_dim": False},
     "granitemoehybrid": DENSE
     | _layers(_LINEAR, _FULL, _LINEAR)

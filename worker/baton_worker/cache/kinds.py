@@ -11,12 +11,23 @@ from msgspec import Struct
 from baton_shared.arithmetic import ceil_div
 
 
+def first_seen(position: int, window: int | None, is_chunked: bool) -> int:
+    """The position of the oldest token that the token at `position` attends to."""
+    if window is None:
+        return 0
+    return position - position % window if is_chunked else max(0, position - window + 1)
+
+
 class Attention(Struct, frozen=True, tag=True, kw_only=True):
-    """Layers that keep keys and values for each token. A token sees itself and the `window - 1` before it."""
+    """Layers that keep keys and values for each token. A token sees itself and the `window - 1` before it.
+
+    If the layers are chunked, the window does not slide. It starts afresh at each multiple of `window`.
+    """
 
     block_size: int
     num_pages: int = 1
     window: int | None = None
+    is_chunked: bool = False
 
     # Whether a block's first tokens can be reused without its later ones.
     divisible: ClassVar[bool] = True
@@ -26,7 +37,7 @@ class Attention(Struct, frozen=True, tag=True, kw_only=True):
         return range(self.first_needed(num_computed), ceil_div(num_computed, self.block_size))
 
     def first_needed(self, num_computed: int) -> int:
-        return max(0, num_computed - self.window + 1) // self.block_size if self.window else 0
+        return first_seen(num_computed, self.window, self.is_chunked) // self.block_size
 
     def written(self, start: int, end: int) -> range:
         """The blocks that a step writes when it computes the tokens from `start` to `end`."""

@@ -7,6 +7,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton_worker.cache.kinds import first_seen
+
 
 class Spans(Struct, frozen=True):
     """Where a packed batch's spans lie in the batch and in the cache.
@@ -20,6 +22,10 @@ class Spans(Struct, frozen=True):
     # [num_spans, max_blocks]: each block's page. Entries for blocks that have left the window are stale.
     tables: NDArray[np.int32]
     window: int | None  # a token sees itself and the `window - 1` before it
+    is_chunked: bool = False  # the window does not slide, but starts afresh at each multiple of `window`
+
+    def first_seen(self, position: int) -> int:
+        return first_seen(position, self.window, self.is_chunked)
 
 
 class StateSpans(Struct, frozen=True):

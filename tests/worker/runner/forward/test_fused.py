@@ -15,7 +15,7 @@ from baton_worker.runner.backends.cpu import CpuBackend, RecordedForward
 from baton_worker.runner.decoder import read
 from baton_worker.runner.decoder.families import FAMILIES, MLP_FAMILIES
 from baton_worker.runner.decoder.interface import NotFusableError
-from baton_worker.runner.decoder.read_feed_forwards import read_mlp
+from baton_worker.runner.decoder.readers.feed_forwards import read_mlp
 from baton_worker.runner.decoder.specs import Norm
 from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.forward.fused_parts import FusedFeedForward, FusedMixer
@@ -42,6 +42,11 @@ DECODERS = {
     "gemma3, capped": ("gemma3_text", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0}),
     **{name: (name, {}) for name in ("ministral3", "qwen3_moe", "mixtral", "gpt_oss", "glm4_moe")},
     **{name: (name, {}) for name in ("deepseek_v3", "qwen3_next", "qwen3_5_text", "lfm2", "granitemoehybrid")},
+    "llama4": ("llama4_text", {}),
+    "llama4, one expert a token, chunks of whole blocks": (
+        "llama4_text",
+        {"num_experts_per_tok": 1, "use_qk_norm": False, "attention_chunk_size": 32, "attention_bias": True},
+    ),
     "qwen2, windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "experts that are not normalized": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "full-rank query": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),

@@ -40,6 +40,7 @@ class AttentionBatch(NamedTuple):
     tables: Ints
     table_stride: int
     window: int
+    is_chunked: int
     num_tiles: int
     tiles: Ints  # [num_tiles, 4]: first and stop entry, first and stop key
     num_entries: int
@@ -207,7 +208,9 @@ class SortByExpert(NamedTuple):
     num_experts: int
     top_k: int
     choices: Ints
+    choice_stride: int
     weights: Floats
+    weight_stride: int
     slots: Cell  # gets the number of slots, as `Rows`
     slot_rows: Ints
     slot_weights: Floats

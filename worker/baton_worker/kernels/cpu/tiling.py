@@ -71,6 +71,7 @@ def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] 
         tables=tables,
         table_stride=tables.shape[1],
         window=window,
+        is_chunked=spans.is_chunked,
         num_tiles=len(tiles),
         tiles=array("i", bounds),
         num_entries=len(entries),
@@ -119,7 +120,7 @@ class _Tiler(NamedTuple):
 
     def _unshared_tiles(self, span: int, first_block: int) -> Iterator[_Tile]:
         for tokens in _runs(self.queries[span]):
-            block = max(first_block, (self.positions[tokens[0]] - self.window + 1) // self.block_size)
+            block = max(first_block, self.spans.first_seen(self.positions[tokens[0]]) // self.block_size)
             yield _Tile(tokens, block * self.block_size, self.positions[tokens[-1]] + 1)
 
 

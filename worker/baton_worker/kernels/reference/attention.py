@@ -22,12 +22,12 @@ class ReferenceAttention:
 
     def __init__(self, spans: Spans, block_size: int, device: torch.device) -> None:
         self._block_size = block_size
-        self._window = spans.window
         lengths = np.diff(spans.offsets)
         owners = np.repeat(np.arange(len(lengths)), lengths)
         positions = np.arange(spans.offsets[-1]) + (spans.starts - spans.offsets[:-1])[owners]
-        self._tables, self._owners, self._positions = (
-            torch.from_numpy(values).to(device, torch.int64) for values in (spans.tables, owners, positions)
+        oldest = np.array([spans.first_seen(position) for position in positions.tolist()])
+        self._tables, self._owners, self._positions, self._oldest = (
+            torch.from_numpy(values).to(device, torch.int64) for values in (spans.tables, owners, positions, oldest)
         )
         self._groups = [(torch.from_numpy(rows).to(device), num_keys) for rows, num_keys in _group_tiles(spans)]
 
@@ -50,8 +50,7 @@ class ReferenceAttention:
     ) -> Tensor:
         output = query.new_empty(query.shape)
         for rows, num_keys in self._groups:
-            at = self._positions[rows]  # [tiles, queries]
-            oldest = (at - self._window + 1).clamp(min=0) if self._window else torch.zeros_like(at)
+            at, oldest = self._positions[rows], self._oldest[rows]  # [tiles, queries]
             keys_at = oldest[:, :1] + torch.arange(num_keys, device=at.device)  # [tiles, keys]
             visible = (keys_at[:, None] >= oldest[..., None]) & (keys_at[:, None] <= at[..., None])
             # The padding repeats the tile's last key. The slots after that key may hold NaN, which a mask would not
@@ -81,7 +80,7 @@ def _group_tiles(spans: Spans) -> Iterator[tuple[np.ndarray, int]]:
     for begin, end, start in zip(spans.offsets[:-1], spans.offsets[1:], spans.starts, strict=True):
         for row in range(begin, end, _TILE_TOKENS):
             length, earlier = min(_TILE_TOKENS, end - row), start + row - begin
-            seen = min(earlier, spans.window - 1) if spans.window else earlier
+            seen = earlier - spans.first_seen(earlier)
             tiles.setdefault(length, []).append((length + seen, row))
     for length, pending in tiles.items():
         pending.sort(reverse=True)

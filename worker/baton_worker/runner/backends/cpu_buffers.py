@@ -10,6 +10,7 @@ from baton_worker.kernels.cpu import ops
 from baton_worker.kernels.cpu.attention import plan_batch, with_partials
 from baton_worker.kernels.cpu.ops import LANES
 from baton_worker.kernels.cpu.program import Cell
+from baton_worker.runner.decoder.interface import OfBatch
 from baton_worker.runner.decoder.specs import OfPositions
 from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.kv.store import BlockStore
@@ -62,6 +63,7 @@ class StepInputs:
         self._token_ids: tuple[np.ndarray, int] | None = None
         self._states: Cell | None = None
         self._of_positions: dict[OfPositions, Tensor] = {}
+        self._of_batch: dict[OfBatch, Tensor] = {}
         # By a layer's kind and column, its number of heads and value size, and whether only the wanted rows attend.
         self._attention: dict[tuple[tuple[int, int], int, int, bool], tuple[Cell, Tensor]] = {}
 
@@ -80,6 +82,9 @@ class StepInputs:
         if function not in self._of_positions:
             self._of_positions[function] = function(torch.zeros(self.buffers.capacity, dtype=torch.int64))
         return self._of_positions[function]
+
+    def of_batch(self, function: OfBatch, width: int) -> Tensor:
+        return self._of_batch.setdefault(function, torch.zeros(self.buffers.capacity, _padded(width))[:, :width])
 
     def attention(self, index: int, num_heads: int, value_size: int, *, is_wanted_only: bool) -> tuple[Cell, Tensor]:
         """The attention batch and the pages of the attention layer with this index."""
@@ -103,6 +108,8 @@ class StepInputs:
             buffer[:num_tokens] = token_ids
         for function, values in self._of_positions.items():
             values[:num_tokens] = function(batch.positions)
+        for of_batch, values in self._of_batch.items():
+            values[:num_tokens] = of_batch(batch)
         if self._states and (spans := batch.states):
             pool, (num_spans, num_pages) = batch.store.pool, spans.blocks.shape
             page_size = pool.stride(0) // torch.float32.itemsize

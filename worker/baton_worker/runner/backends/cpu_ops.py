@@ -11,7 +11,7 @@ from baton_worker.kernels.cpu.attention import attend_ops, write_op
 from baton_worker.kernels.cpu.matrix import Matrix
 from baton_worker.kernels.cpu.program import Cell
 from baton_worker.runner.backends.cpu_buffers import StepInputs
-from baton_worker.runner.decoder.interface import FactorFunction, Linear
+from baton_worker.runner.decoder.interface import FactorFunction, Linear, OfBatch
 from baton_worker.runner.decoder.specs import Activation, Convolution, Heads, Norm, OfPositions, Recurrence, Routing
 
 _FUNCTIONS = {"as is": ops.AS_IS, "sigmoid": ops.SIGMOID, "silu": ops.SILU}
@@ -61,7 +61,17 @@ class RecordedOps:
         slot_rows, slot_weights = (self._buffers.take_packed(top_k, dtype) for dtype in (torch.int32, torch.float32))
         bands = torch.zeros(1 + 3 * (num_experts + slot_rows.numel() // ops.BAND_ROWS), dtype=torch.int32)
         self.recorded.append(
-            ops.SortByExpert(self._rows, num_experts, top_k, choices, weights, slots, slot_rows, slot_weights, bands)
+            ops.SortByExpert(
+                self._rows,
+                num_experts,
+                top_k,
+                *_strided(choices),
+                *_strided(weights),
+                slots,
+                slot_rows,
+                slot_weights,
+                bands,
+            )
         )
         source = self._gather(
             slots, slot_rows, self._as(source, self._operands), take(source.shape[1], self._operands, top_k)
@@ -101,6 +111,9 @@ class RecordedOps:
 
     def of_positions(self, function: OfPositions) -> Tensor:
         return self.step.of_positions(function)
+
+    def of_batch(self, function: OfBatch, width: int) -> Tensor:
+        return self.step.of_batch(function, width)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         choices, weights = (self._buffers.take_packed(routing.top_k, dtype) for dtype in (torch.int32, torch.float32))

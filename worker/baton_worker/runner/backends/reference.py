@@ -8,7 +8,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from baton_worker.kernels.reference import recurrence as reference
-from baton_worker.runner.decoder.interface import CompiledPart, FactorFunction, Linear, Ops, Part, Weights
+from baton_worker.runner.decoder.interface import CompiledPart, FactorFunction, Linear, OfBatch, Ops, Part, Weights
 from baton_worker.runner.decoder.specs import Activation, Convolution, Heads, Norm, OfPositions, Recurrence, Routing
 from baton_worker.runner.forward.batch import Forward, ForwardBatch
 
@@ -75,6 +75,7 @@ class TorchOps:
         self._update: Tensor | None = None
         self._update_norm: Norm | None = None
         self._of_positions: dict[OfPositions, Tensor] = {}
+        self._of_batch: dict[OfBatch, Tensor] = {}
 
     def embed(self, embedding: Linear, scale: float) -> None:
         self._residual = cast(Weights, embedding).weight[self._batch.token_ids].to(self._exact) * scale
@@ -134,6 +135,11 @@ class TorchOps:
         if function not in self._of_positions:
             self._of_positions[function] = self._evaluate(function)
         return self._of_positions[function]
+
+    def of_batch(self, function: OfBatch, width: int) -> Tensor:
+        if function not in self._of_batch:
+            self._of_batch[function] = function(self._batch)
+        return self._of_batch[function]
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         scores = logits.to(self._exact).sigmoid() if routing.is_sigmoid else logits.softmax(dim=1, dtype=self._exact)

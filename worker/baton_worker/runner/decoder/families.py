@@ -34,12 +34,13 @@ class Family(Struct, frozen=True, kw_only=True):
     has_latent_attention: bool = False
     # The query's projection also gives a gate for the attention's result.
     has_output_gate: bool = False
-    # Which layers see only the last `sliding_window` tokens.
+    # Which layers see only the last `sliding_window` tokens, or only their own chunk of `attention_chunk_size`.
     windows: Literal["none", "all", "by layer type"] = "none"
     # Layers with a sliding window have other rotary frequencies than layers with full attention.
     has_rotary_per_layer_type: bool = False
-    # The rotary embedding gives each angle twice, once for each half of a head.
-    repeats_angles: bool = True
+    # The rotary embedding gives each cosine and sine twice, once for each half of a head; or once; or it gives complex
+    # numbers, which turn adjacent pairs of a head's numbers.
+    angles: Literal["twice", "once", "complex"] = "twice"
     # Queries are scaled up by the logarithm of their position.
     scales_far_queries: bool = False
     # The family applies the config's `attn_logit_softcapping` and `final_logit_softcapping`, where they are set.
@@ -51,6 +52,8 @@ class Family(Struct, frozen=True, kw_only=True):
     # These are `Routing.is_sigmoid` and `Routing.epsilon`.
     has_sigmoid_router: bool = False
     router_epsilon: float = 0.0
+    # A chosen expert's score, which is not normalized, multiplies its input instead of its result.
+    weights_expert_inputs: bool = False
 
     # The token embeddings are multiplied by the embedding's `embed_scale`.
     scales_embedding: bool = False
@@ -58,6 +61,8 @@ class Family(Struct, frozen=True, kw_only=True):
     has_multipliers: bool = False
     # When transformers' plan has divided the model among ranks, each rank's part can be read as a decoder.
     can_shard: bool = False
+    # transformers' own layers can run over Baton's cache, where the kernels refuse the model.
+    has_general_path: bool = True
 
 
 _LLAMA = Family(can_shard=True)
@@ -102,8 +107,16 @@ FAMILIES = {
     # Experts
     "qwen3_moe": Family(windows="all"),
     "mixtral": Family(windows="all"),
-    "gpt_oss": Family(windows="by layer type", repeats_angles=False),
+    "gpt_oss": Family(windows="by layer type", angles="once"),
     "glm4_moe": Family(has_sigmoid_router=True, router_epsilon=1e-20),
+    "llama4_text": Family(
+        windows="by layer type",
+        angles="complex",
+        feed_forwards=("feed_forward",),
+        has_sigmoid_router=True,
+        weights_expert_inputs=True,
+        has_general_path=False,
+    ),
     # Latent attention
     "deepseek_v3": _DEEPSEEK,
     "glm4_moe_lite": _DEEPSEEK,
@@ -148,6 +161,7 @@ _LIKE_LLAMA_MLP = """
 # The gated MLPs that have kernels, on either path. The keys are the names of transformers' classes.
 MLP_FAMILIES = {
     **dict.fromkeys(_LIKE_LLAMA_MLP.split(), MlpFamily(("gate_proj", "up_proj"), "down_proj", "act_fn")),
+    "Llama4TextMLP": MlpFamily(("gate_proj", "up_proj"), "down_proj", "activation_fn"),
     "Phi3MLP": MlpFamily(("gate_up_proj",), "down_proj", "activation_fn"),
     **dict.fromkeys(("Lfm2MLP", "Lfm2MoeMLP", "Lfm3MLP"), MlpFamily(("w1", "w3"), "w2", None)),
     **dict.fromkeys(

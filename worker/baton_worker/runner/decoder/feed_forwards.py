@@ -1,5 +1,6 @@
 """The feed-forwards: a gated MLP, and a mixture of experts."""
 
+import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -35,6 +36,19 @@ class RoutedExperts(Struct, frozen=True):
 
     def __call__(self, ops: Ops, source: Tensor) -> None:
         self.experts(ops, source, *ops.route(ops.project(source, self.router), self.routing))
+
+
+class InputWeightedExperts(RoutedExperts, frozen=True):
+    """Llama 4's experts. A choice's weight multiplies the expert's input instead of its result."""
+
+    def __call__(self, ops: Ops, source: Tensor) -> None:
+        choices, weights = ops.route(ops.project(source, self.router), self.routing)
+        for choice, weight in zip(choices.split(1, dim=1), weights.split(1, dim=1), strict=True):
+            self.experts(ops, ops.multiply(source, weight), choice, ops.of_positions(_ones))
+
+
+def _ones(positions: Tensor) -> Tensor:
+    return torch.ones_like(positions[:, None], dtype=torch.float32)
 
 
 class WeightedMlp(Struct, frozen=True):

@@ -39,6 +39,9 @@ class Linear(Protocol):
 
 FactorFunction = Literal["as is", "sigmoid", "silu"]
 
+# A function of a step's tokens that needs no activations. It gives `[num_tokens, width]`.
+OfBatch = Callable[[ForwardBatch], Tensor]
+
 
 class Ops(Protocol):
     """One step's ops. They own the residual stream, which a layer reads through a norm and then adds its result to.
@@ -82,6 +85,9 @@ class Ops(Protocol):
 
     def of_positions(self, function: OfPositions) -> Tensor:
         """The function of the tokens' positions. It is computed once a step, and stays valid for the whole walk."""
+
+    def of_batch(self, function: OfBatch, width: int) -> Tensor:
+        """Like `of_positions`, for a function that needs more of the batch."""
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's chosen experts and their weights."""

@@ -7,8 +7,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from baton_worker.runner.decoder.interface import FactorFunction, Linear, Ops
-from baton_worker.runner.decoder.specs import Convolution, Heads, Norm, OfPositions, Recurrence
+from baton_worker.runner.decoder.interface import FactorFunction, Linear, OfBatch, Ops
+from baton_worker.runner.decoder.specs import Convolution, Heads, Norm, Recurrence
 from baton_worker.runner.kv.layout import StateSpec
 
 
@@ -17,7 +17,7 @@ class Attention(Struct, frozen=True, kw_only=True):
     heads: Heads
     output: Linear
     has_output_gate: bool = False
-    query_scale: OfPositions | None = None
+    query_scale: OfBatch | None = None
     output_norm: Norm | None = None
 
     def __call__(self, ops: Ops, source: Tensor) -> None:
@@ -25,7 +25,7 @@ class Attention(Struct, frozen=True, kw_only=True):
         width = (projected.shape[1] - 2 * kv_width) // (1 + self.has_output_gate)
         query, key, value, gate = projected.split([width, kv_width, kv_width, width * self.has_output_gate], dim=1)
         if self.query_scale:
-            query = ops.multiply(query, ops.of_positions(self.query_scale))
+            query = ops.multiply(query, ops.of_batch(self.query_scale, 1))
         attended = ops.attend(query, key, value, self.heads)
         if self.has_output_gate:
             attended = ops.multiply(attended, gate, "sigmoid")
@@ -47,7 +47,7 @@ class LatentAttention(Struct, frozen=True, kw_only=True):
     heads: Heads
     latent_to_value: Linear  # A matrix for each head.
     output: Linear
-    query_scale: OfPositions | None = None
+    query_scale: OfBatch | None = None
 
     def __call__(self, ops: Ops, source: Tensor) -> None:
         projected, key_width = ops.project(source, self.projection), self.heads.head_size
@@ -57,7 +57,7 @@ class LatentAttention(Struct, frozen=True, kw_only=True):
             ops.normalize(query, self.query_norm)
             query = ops.project(query, self.query_up)
         if self.query_scale:
-            query = ops.multiply(query, ops.of_positions(self.query_scale))
+            query = ops.multiply(query, ops.of_batch(self.query_scale, 1))
         attended = ops.attend(ops.project_heads(query, self.query_to_latent), key, None, self.heads)
         ops.add_product(ops.project_heads(attended, self.latent_to_value), self.output)
 

@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 from baton_worker.runner.decoder.families import FAMILIES, RECURRENT_MIXERS, Family
 from baton_worker.runner.decoder.interface import Backend, NotFusableError, Weights
 from baton_worker.runner.decoder.mixers import Mixer
-from baton_worker.runner.decoder.read_attention import AttentionReader
-from baton_worker.runner.decoder.read_feed_forwards import read_feed_forwards
-from baton_worker.runner.decoder.read_modules import read_norm, weights_of
-from baton_worker.runner.decoder.read_recurrent import read_recurrent
+from baton_worker.runner.decoder.readers.attention import AttentionReader
+from baton_worker.runner.decoder.readers.feed_forwards import read_feed_forwards
+from baton_worker.runner.decoder.readers.modules import read_norm, weights_of
+from baton_worker.runner.decoder.readers.recurrent import read_recurrent
 from baton_worker.runner.decoder.specs import Norm
 from baton_worker.runner.decoder.walk import Decoder, Layer
 

@@ -52,6 +52,7 @@ class Heads(Struct, frozen=True, kw_only=True):
     head_size: int
     scale: float
     window: int | None = None
+    is_chunked: bool = False  # The window does not slide, but starts afresh at each multiple of `window`.
     # Gives the cosines and then the sines that turn the two halves of each head's front against each other.
     rotary: OfPositions | None = None
     query_norm: Norm | None = None  # This and `key_norm` apply to each head, before the rotary embedding.

@@ -46,7 +46,13 @@ class Decoder(Struct, frozen=True):
                 heads = mixer.heads
                 has_values = heads.latent_size is None
                 attention.append(
-                    AttentionLayer(heads.num_kv_heads, heads.head_size, heads.window, has_values=has_values)
+                    AttentionLayer(
+                        heads.num_kv_heads,
+                        heads.head_size,
+                        heads.window,
+                        has_values=has_values,
+                        is_chunked=heads.is_chunked,
+                    )
                 )
             else:
                 recurrent.append(RecurrentLayer(mixer.states()))

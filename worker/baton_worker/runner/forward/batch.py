@@ -21,6 +21,7 @@ class ForwardBatch(Struct, frozen=True):
     store: BlockStore
     token_ids: Tensor  # [num_tokens]
     positions: Tensor  # [num_tokens]: used only for position embeddings, not to find a token's place in the cache
+    cache_positions: Tensor  # The same tensor, except in the start-up check, which shifts only `positions`.
     wanted: Tensor  # the rows whose logits are needed
     spans: dict[tuple[int, int], Spans]  # by a `KVPlace`'s kind and column
     states: StateSpans | None  # None if the model has no recurrent layers
@@ -46,11 +47,11 @@ class ForwardBatch(Struct, frozen=True):
                 for row, table in enumerate(tables):
                     padded[:, row, : len(table)] = table.T
                 for column, column_tables in enumerate(padded):
-                    columns[index, column] = Spans(offsets, starts, column_tables, kind.window)
+                    columns[index, column] = Spans(offsets, starts, column_tables, kind.window, kind.is_chunked)
             else:
                 states = StateSpans(offsets, starts, np.stack([table[-1] for table in tables]))
-        rows = np.array(wanted, np.int64)
-        return cls(store, on_device(token_ids), on_device(positions), on_device(rows), columns, states)
+        rows, placed = np.array(wanted, np.int64), on_device(positions)
+        return cls(store, on_device(token_ids), placed, placed, on_device(rows), columns, states)
 
     def paged_layer(self, index: int) -> tuple[KVPlace, Tensor, PagedAttention]:
         """The attention layer with this index: its place in a block, its pages, and its attention plan."""

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from baton_worker.runner.decoder.interface import Backend, CompiledPart, NotFusableError
-from baton_worker.runner.decoder.read_feed_forwards import read_experts, read_mlp
-from baton_worker.runner.decoder.read_recurrent import read_recurrent
+from baton_worker.runner.decoder.readers.feed_forwards import read_experts, read_mlp
+from baton_worker.runner.decoder.readers.recurrent import read_recurrent
 from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.kv.layout import RecurrentLayer
 

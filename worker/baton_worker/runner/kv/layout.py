@@ -24,6 +24,7 @@ class AttentionLayer(Struct, frozen=True):
     # If this layer stores no KV of its own, this is the index of the earlier layer whose KV it reads.
     source: int | None = None
     has_values: bool = True  # Latent attention stores only keys.
+    is_chunked: bool = False  # As in the layer kind.
 
 
 class StateSpec(Struct, frozen=True):
@@ -80,9 +81,10 @@ class KVLayout(Struct, frozen=True):
         dtype: torch.dtype,
     ) -> Self:
         shapes = [(1 + layer.has_values, layer.num_kv_heads, block_size, layer.head_size) for layer in attention]
-        windows = sorted({layer.window for layer in attention}, key=lambda window: -(window or math.inf))
+        layer_windows = [(layer.window, layer.is_chunked) for layer in attention]
+        windows = sorted(set(layer_windows), key=lambda window: (-(window[0] or math.inf), window[1]))
         owners = [
-            [index for index, layer in enumerate(attention) if layer.window == window and layer.source is None]
+            [index for index, layer in enumerate(attention) if layer_windows[index] == window and layer.source is None]
             for window in windows
         ]
         sizes = [[math.prod(shapes[index]) * dtype.itemsize for index in indices] for indices in owners]
@@ -93,9 +95,11 @@ class KVLayout(Struct, frozen=True):
 
         kinds: list[LayerKind] = []
         places: dict[int, KVPlace] = {}
-        for kind, window in enumerate(windows):
+        for kind, (window, is_chunked) in enumerate(windows):
             packed = _pack(sizes[kind], page_bytes)
-            kinds.append(Attention(block_size=block_size, num_pages=packed[-1][0] + 1, window=window))
+            kinds.append(
+                Attention(block_size=block_size, num_pages=packed[-1][0] + 1, window=window, is_chunked=is_chunked)
+            )
             for index, (column, offset) in zip(owners[kind], packed, strict=True):
                 places[index] = KVPlace(kind, column, offset, shapes[index])
         for index, layer in enumerate(attention):

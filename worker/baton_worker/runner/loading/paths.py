@@ -4,13 +4,17 @@ import logging
 from collections.abc import Sequence
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from transformers import PreTrainedModel
 
+from baton_shared.errors import StartupError
 from baton_worker.kernels.cpu.attention import CpuAttention
 from baton_worker.kernels.cpu.linear import prefers_onednn
 from baton_worker.kernels.cpu.program import DTYPES
+from baton_worker.kernels.reference.attention import ReferenceAttention
 from baton_worker.runner.backends.cpu import CpuBackend
+from baton_worker.runner.backends.reference import TorchBackend
+from baton_worker.runner.decoder.families import FAMILIES
 from baton_worker.runner.decoder.interface import Backend, NotFusableError
 from baton_worker.runner.decoder.read import family_of, read_decoder
 from baton_worker.runner.device import hardware
@@ -44,29 +48,52 @@ class PathChooser(Struct, frozen=True, kw_only=True):
 
     def choose(self) -> ForwardPath:
         name = "fused GPU" if hardware.runs_triton(self.device) else "fused CPU"
+        family = FAMILIES.get(self.model.config.model_type)
+        has_general_path = family is None or family.has_general_path
+        other_name, other = ("general", self._general) if has_general_path else ("plain torch", self._plain)
         try:
             path = self._fused()
         except NotFusableError as error:
-            log.info("Using the general forward path, because %s", error)
+            level = logging.INFO if has_general_path else logging.WARNING
+            log.log(level, "Using the %s forward path, because %s", other_name, error)
         except UnservableError:
-            log.warning("Using the general forward path, which is slower, because the %s path failed its check", name)
+            log.warning(
+                "Using the %s forward path, which is slower, because the %s path failed its check", other_name, name
+            )
         else:
             log.info("Using the %s forward path", name)
             del self.model.model.layers  # The decoder has what it needs of them, and the pool can use their memory.
             return path
-        return self._general()
+        return other()
 
     def _fused(self) -> ForwardPath:
         family = family_of(self.model)
         if self.is_sharded and not (family.can_shard and hardware.runs_triton(self.device)):
             raise NotFusableError("tensor parallelism has no fused path for this model on this device")
-        if self._prefers_onednn():
+        if family.has_general_path and self._prefers_onednn():
             raise NotFusableError("oneDNN multiplies bfloat16 faster on this processor")
         decoder = read_decoder(self.model, backend := self._backend(), self.num_positions)
         path = self._path(backend.compile(decoder), *decoder.cached_layers())
         if isinstance(backend, CpuBackend) and path.kernels.attention is not CpuAttention:
             raise NotFusableError("the CPU attention kernel does not support this head size")
         return self._verified(path)
+
+    def _plain(self) -> ForwardPath:
+        """The decoder on plain torch, for a model whose own layers cannot run over Baton's cache."""
+        model_type = self.model.config.model_type
+        if self.is_sharded:
+            raise StartupError(f"A {model_type} model cannot be divided among ranks. Leave out --tensor-parallel.")
+        backend = TorchBackend(self.dtype)
+        try:
+            decoder = read_decoder(self.model, backend, self.num_positions)
+        except NotFusableError as error:
+            raise UnservableError(model_type, str(error)) from error
+        forward, layout, kernels = structs.astuple(self._path(backend.compile(decoder), *decoder.cached_layers()))
+        if kernels.attention is CpuAttention:  # Plain torch cannot read its order of elements.
+            kernels = structs.replace(kernels, attention=ReferenceAttention)
+        path = self._verified(ForwardPath(forward, layout, kernels))
+        del self.model.model.layers
+        return path
 
     def _general(self) -> ForwardPath:
         """Baton's kernels do not exchange results between ranks, so a sharded model keeps its own modules."""
@@ -100,6 +127,8 @@ class PathChooser(Struct, frozen=True, kw_only=True):
     def _path(
         self, forward: Forward, attention: Sequence[AttentionLayer], recurrent: Sequence[RecurrentLayer]
     ) -> ForwardPath:
+        if hardware.runs_triton(self.device) and any(layer.is_chunked for layer in attention):
+            raise StartupError("The GPU's attention kernel has no chunked attention. Use --device cpu.")
         layout = KVLayout.plan(attention, recurrent, self.block_size, self.dtype)
         return ForwardPath(forward, layout, self._kernels(layout))
 

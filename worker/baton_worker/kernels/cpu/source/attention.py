@@ -161,7 +161,8 @@ def _attend_rows(
             multiply((queries, op.head_size), (keys, op.head_size * LANES), result, shape, False, following)
 
         for row in range(num_rows):
-            seen = (positions[row] - batch.window + 1 - start, min(positions[row] + 1, stop) - start)
+            num_earlier = positions[row] % batch.window if batch.is_chunked else batch.window - 1
+            seen = (positions[row] - num_earlier - start, min(positions[row] + 1, stop) - start)
             _find_top(op, scores + row * _SCORE_STRIDE, stop - start, seen, partials + row * stride)
         # This is a separate loop, so that the processor need not wait for each row's top score.
         for row in range(num_rows):

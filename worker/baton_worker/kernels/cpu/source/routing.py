@@ -91,12 +91,14 @@ def count_sort(op: SortByExpert, num_threads: int) -> int:
 @function
 def sort_by_expert(op: SortByExpert, task: int, num_tasks: int, num_threads: int) -> None:
     """A counting sort."""
-    num_slots = op.slots[0] = read_rows(op.rows).num_rows * op.top_k
+    num_rows = read_rows(op.rows).num_rows
+    op.slots[0] = num_rows * op.top_k
     counts, next_slots = as_ints(_per_expert()), as_ints(_per_expert())
     for expert in range(op.num_experts):
         counts[expert] = 0
-    for index in range(num_slots):
-        counts[op.choices[index]] += 1
+    for row in range(num_rows):
+        for rank in range(op.top_k):
+            counts[op.choices[row * op.choice_stride + rank]] += 1
 
     num_bands, first_slot = 0, 0
     for expert in range(op.num_experts):
@@ -110,7 +112,9 @@ def sort_by_expert(op: SortByExpert, task: int, num_tasks: int, num_threads: int
         first_slot += counts[expert]
     op.bands[0] = num_bands
 
-    for index in range(num_slots):
-        slot = next_slots[op.choices[index]]
-        next_slots[op.choices[index]] += 1
-        op.slot_rows[slot], op.slot_weights[slot] = index // op.top_k, op.weights[index]
+    for row in range(num_rows):
+        for rank in range(op.top_k):
+            expert = op.choices[row * op.choice_stride + rank]
+            slot = next_slots[expert]
+            next_slots[expert] += 1
+            op.slot_rows[slot], op.slot_weights[slot] = row, op.weights[row * op.weight_stride + rank]

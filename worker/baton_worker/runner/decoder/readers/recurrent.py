@@ -9,7 +9,7 @@ from torch import Tensor
 from baton_worker.runner.decoder.families import RECURRENT_MIXERS
 from baton_worker.runner.decoder.interface import Backend, NotFusableError
 from baton_worker.runner.decoder.mixers import GatedDeltaRule, Mamba2, RecurrentMixer, ShortConvolution
-from baton_worker.runner.decoder.read_modules import weights_of
+from baton_worker.runner.decoder.readers.modules import weights_of
 from baton_worker.runner.decoder.specs import Convolution, Norm, Recurrence
 
 _SILU = ("silu", "swish")

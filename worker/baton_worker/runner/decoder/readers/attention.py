@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from baton_worker.runner.decoder.families import Family
-from baton_worker.runner.decoder.interface import Backend, Weights
+from baton_worker.runner.decoder.interface import Backend, NotFusableError, OfBatch, Weights
 from baton_worker.runner.decoder.mixers import Attention, LatentAttention
-from baton_worker.runner.decoder.read_modules import read_norm, weights_of
+from baton_worker.runner.decoder.readers.modules import pairs_to_halves, read_norm, weights_of
 from baton_worker.runner.decoder.specs import Heads, Norm, OfPositions
+from baton_worker.runner.forward.batch import ForwardBatch
 
 
 class AttentionReader:
@@ -27,7 +28,10 @@ class AttentionReader:
         self._num_positions = num_positions
         self._indexes: Iterator[int] = count()
         self._rotaries: dict[str | None, OfPositions] = {}
-        self._query_scale = partial(_log_scale, self._config.rope_parameters) if family.scales_far_queries else None
+        self._query_scale: OfBatch | None = None
+        if family.scales_far_queries:
+            self._query_scale = partial(_log_scale, self._config.rope_parameters)
+        self._temperature = partial(_temperature, self._config)
 
     def read(self, module: Any, number: int, output_norm: Norm | None) -> Attention | LatentAttention:
         """`number` is the layer's place among all of the model's layers."""
@@ -39,9 +43,15 @@ class AttentionReader:
         if family.has_output_gate:  # The query's projection gives each head's query and then its gate.
             outputs = torch.arange(len(parts[0].weight)).view(-1, 2, module.head_dim)
             parts = [weights_of(projections[0], outputs[:, 0]), *parts[1:], weights_of(projections[0], outputs[:, 1])]
-        norms = [
-            read_norm(getattr(module, name), family) if hasattr(module, name) else None for name in family.qk_norms
-        ]
+        if family.angles == "complex":
+            for at, projection in enumerate(projections[:2]):
+                by_head = torch.arange(len(projection.weight)).view(-1, module.head_dim)
+                parts[at] = weights_of(projection, by_head[:, pairs_to_halves(module.head_dim)])
+        norms = self._qk_norms(module)
+        # Some of Llama 4's layers have no rotary embedding. They tell far positions apart by a temperature.
+        has_rotary = getattr(module, "use_rope", True)
+        has_temperature = not has_rotary and module.attn_temperature_tuning
+        window, is_chunked = self._window(number)
         heads = Heads(
             index=next(self._indexes),
             # A sharded model has fewer heads than its config says.
@@ -50,8 +60,9 @@ class AttentionReader:
             else self._config.num_key_value_heads,
             head_size=module.head_dim,
             scale=module.scaling,
-            window=self._window(number),
-            rotary=self._rotary(number),
+            window=window,
+            is_chunked=is_chunked,
+            rotary=self._rotary(number) if has_rotary else None,
             query_norm=norms[0],
             key_norm=norms[1],
             softcap=module.attn_logit_softcapping if family.has_attention_softcap else None,
@@ -62,7 +73,7 @@ class AttentionReader:
             heads=heads,
             output=self._backend.linear(weights_of(getattr(module, family.output_projection))),
             has_output_gate=family.has_output_gate,
-            query_scale=self._query_scale,
+            query_scale=self._temperature if has_temperature else self._query_scale,
             output_norm=output_norm,
         )
 
@@ -71,9 +82,8 @@ class AttentionReader:
         plain_size, rotary_size, latent_size = module.qk_nope_head_dim, module.qk_rope_head_dim, module.kv_lora_rank
         # The checkpoint has the rotary part at the end of a query or key, often in adjacent pairs. The ops want it in
         # front, in two halves.
-        rotary = torch.arange(rotary_size)
-        if getattr(self._config, "rope_interleave", True):
-            rotary = torch.cat([rotary[0::2], rotary[1::2]])
+        is_in_pairs = getattr(self._config, "rope_interleave", True)
+        rotary = pairs_to_halves(rotary_size) if is_in_pairs else torch.arange(rotary_size)
         key = weights_of(module.kv_a_proj_with_mqa, torch.cat([latent_size + rotary, torch.arange(latent_size)]))
         within_head = torch.cat([plain_size + rotary, torch.arange(plain_size)])
         query_outputs = torch.arange(module.num_heads)[:, None] * len(within_head) + within_head
@@ -103,30 +113,52 @@ class AttentionReader:
             query_scale=self._query_scale,
         )
 
-    def _window(self, number: int) -> int | None:
-        windows = self._family.windows
-        if windows == "all" or (windows == "by layer type" and self._config.layer_types[number] == "sliding_attention"):
-            window: int | None = self._config.sliding_window
-            return window if window and window < self._num_positions else None
-        return None
+    def _qk_norms(self, module: Any) -> list[Norm | None]:
+        if hasattr(module, "qk_norm"):
+            # Llama 4's has no weight, and follows the rotary embedding. A rotation keeps lengths, so it may go first.
+            if self._rotary_module.attention_scaling != 1:
+                raise NotFusableError("its queries are normalized after a rotary embedding that scales them")
+            ones = module.q_proj.weight.new_ones(module.head_dim, dtype=torch.float32)
+            return [Norm(ones, module.qk_norm.variance_epsilon)] * 2
+        family = self._family
+        return [read_norm(getattr(module, name), family) if hasattr(module, name) else None for name in family.qk_norms]
+
+    def _window(self, number: int) -> tuple[int | None, bool]:
+        """The layer's window, and whether it is chunked."""
+        config, windows = self._config, self._family.windows
+        layer_type = config.layer_types[number] if windows == "by layer type" else None
+        is_chunked = layer_type == "chunked_attention"
+        if is_chunked or windows == "all" or layer_type == "sliding_attention":
+            window: int | None = config.attention_chunk_size if is_chunked else config.sliding_window
+            if window and window < self._num_positions:
+                return window, is_chunked
+        return None, False
 
     def _rotary(self, number: int) -> OfPositions | None:
         if self._rotary_module is None:
             return None
         layer_type = self._config.layer_types[number] if self._family.has_rotary_per_layer_type else None
         rotary = partial(self._rotary_module, layer_type=layer_type) if layer_type else self._rotary_module
-        return self._rotaries.setdefault(layer_type, partial(_angles, rotary, self._family.repeats_angles))
+        return self._rotaries.setdefault(layer_type, partial(_angles, rotary, self._family.angles))
 
 
-def _angles(rotary: Any, repeats_angles: bool, positions: Tensor) -> Tensor:
+def _angles(rotary: Any, form: str, positions: Tensor) -> Tensor:
     """transformers' rotary embedding takes only the dtype and the device from its first argument."""
-    cosines, sines = rotary(positions.new_empty(0, dtype=torch.float32), positions[None])
-    num_angles = cosines.shape[-1] // (1 + repeats_angles)
+    angles = rotary(positions.new_empty(0, dtype=torch.float32), positions[None])
+    cosines, sines = (angles.real, angles.imag) if form == "complex" else angles
+    num_angles = cosines.shape[-1] // (2 if form == "twice" else 1)
     return torch.cat([cosines[0, :, :num_angles], sines[0, :, :num_angles]], dim=1)
 
 
-def _log_scale(rope: dict[str, Any], positions: Tensor) -> Tensor:
+def _log_scale(rope: dict[str, Any], batch: ForwardBatch) -> Tensor:
     """Mistral's factor for a query, which grows with each multiple of the model's original context length."""
-    multiples = positions[:, None] // rope["original_max_position_embeddings"]
+    multiples = batch.positions[:, None] // rope["original_max_position_embeddings"]
     scale: Tensor = 1 + rope["llama_4_scaling_beta"] * multiples.float().log1p()
+    return scale
+
+
+def _temperature(config: Any, batch: ForwardBatch) -> Tensor:
+    """Llama 4's factor for a query. transformers takes it from the length of the cache, not from the position ids."""
+    multiples = (batch.cache_positions[:, None] + 1) // config.floor_scale
+    scale: Tensor = 1 + config.attn_scale * multiples.float().log1p()
     return scale

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from baton_worker.runner.decoder.families import Family
@@ -16,6 +17,11 @@ def weights_of(module: Any, outputs: Tensor | None = None) -> Weights:
         return Weights(weight, bias)
     outputs = outputs.flatten()
     return Weights(weight[outputs], None if bias is None else bias[outputs])
+
+
+def pairs_to_halves(size: int) -> Tensor:
+    """The order of outputs that makes the adjacent pairs of a rotary embedding into two halves, as the ops want."""
+    return torch.arange(size).view(-1, 2).T.flatten()
 
 
 def read_norm(module: Any, family: Family) -> Norm:

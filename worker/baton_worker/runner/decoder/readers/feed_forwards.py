@@ -8,9 +8,16 @@ from torch import nn
 from transformers.activations import ACT2FN
 
 from baton_worker.runner.decoder.families import MLP_FAMILIES, Family, MlpFamily
-from baton_worker.runner.decoder.feed_forwards import Experts, FeedForward, Mlp, RoutedExperts, WeightedMlp
+from baton_worker.runner.decoder.feed_forwards import (
+    Experts,
+    FeedForward,
+    InputWeightedExperts,
+    Mlp,
+    RoutedExperts,
+    WeightedMlp,
+)
 from baton_worker.runner.decoder.interface import Backend, NotFusableError, Weights
-from baton_worker.runner.decoder.read_modules import weights_of
+from baton_worker.runner.decoder.readers.modules import weights_of
 from baton_worker.runner.decoder.specs import Activation, Norm, Routing
 from baton_worker.runner.transformers_private import has_default_gate
 
@@ -23,7 +30,7 @@ def read_feed_forwards(module: Any, family: Family, backend: Backend, output_nor
     if not hasattr(module, "experts"):
         return [structs.replace(read_mlp(module, backend), output_norm=output_norm)]
     router = module.router if hasattr(module, "router") else module.gate
-    routed = RoutedExperts(
+    routed = (InputWeightedExperts if family.weights_expert_inputs else RoutedExperts)(
         # Some routers are stored in float32. They are multiplied like any other layer, with sums in float32.
         router=backend.linear(weights_of(router)),
         routing=_read_routing(module, router, family),
@@ -32,7 +39,8 @@ def read_feed_forwards(module: Any, family: Family, backend: Backend, output_nor
     if hasattr(module, "shared_expert_gate"):
         weighting = backend.linear(weights_of(module.shared_expert_gate))
         return [routed, WeightedMlp(weighting, read_mlp(module.shared_expert, backend))]
-    return [routed, read_mlp(module.shared_experts, backend)] if hasattr(module, "shared_experts") else [routed]
+    shared = getattr(module, "shared_experts", getattr(module, "shared_expert", None))
+    return [routed] if shared is None else [routed, read_mlp(shared, backend)]
 
 
 def read_mlp(module: nn.Module, backend: Backend) -> Mlp:
@@ -49,6 +57,9 @@ def read_mlp(module: nn.Module, backend: Backend) -> Mlp:
 
 def read_experts(module: Any, backend: Backend) -> Experts:
     """Raises `NotFusableError` unless the module has transformers' common interface for experts, and a known gate."""
+    if type(module).__name__ == "Llama4TextExperts":  # It has no such interface.
+        gate_up = backend.linear(Weights(module.gate_up_proj.mT), gated=True)
+        return Experts(gate_up, backend.linear(Weights(module.down_proj.mT)), _activation(module.act_fn))
     if not getattr(module, "has_gate", False) or module.has_post_expert_norm:
         raise NotFusableError(f"there is no kernel for {type(module).__name__}")
     if type(module).__name__ == "GptOssExperts":
@@ -76,7 +87,7 @@ def _read_routing(mixture: Any, router: Any, family: Family) -> Routing:
         bias=None if bias is None else bias.float(),
         num_groups=getattr(router, "num_group", 1),
         top_groups=getattr(router, "topk_group", 1),
-        normalizes=getattr(router, "norm_topk_prob", True),
+        normalizes=getattr(router, "norm_topk_prob", not family.weights_expert_inputs),
         epsilon=family.router_epsilon,
         scale=getattr(router, "routed_scaling_factor", 1.0),
     )

@@ -1,0 +1,1 @@
+"""Read each sort of transformers' modules into a part of the decoder."""
