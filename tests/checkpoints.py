@@ -65,6 +65,15 @@ _GROUPED_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_interm
 _GROUPED_EXPERTS |= {"topk_group": 2, "n_shared_experts": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
 LATENT = COMMON | _GROUPED_EXPERTS | {"intermediate_size": 96, "num_key_value_heads": 4, "q_lora_rank": 32}
 LATENT |= {"kv_lora_rank": 80, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 16}
+# With few heads, many of an index's scores would be exactly 0, and transformers breaks such ties in no fixed order.
+_INDEXED = LATENT | {"index_topk": WINDOW, "index_n_heads": 24, "index_head_dim": 32}
+_STREAMS = _DELTA | _MROPE | _layers(_LINEAR, "indexed_attention", _LINEAR, "indexed_attention") | {"hc_lowrank": 16}
+_STREAMS |= {"indexer_budget": WINDOW, "indexer_compress_ratio": 4, "indexer_n_heads": 12, "indexer_head_dim": 32}
+_NGRAMS = {"ple_layer_ids": [3], "heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 2}
+_STREAMS_AND_NGRAMS = _STREAMS | EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 32}
+_CHUNKED = DENSE | {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1], "attention_chunk_size": WINDOW}
+_CHUNKED |= {"floor_scale": 16, "moe_layers": [0, 2], "num_local_experts": 4, "num_experts_per_tok": 2}
+_CHUNKED |= {"intermediate_size_mlp": 64}
 _FAR_QUERIES = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 32}
 _FAR_QUERIES |= {"llama_4_scaling_beta": 0.1, "mscale": 1.0, "mscale_all_dim": 1.0}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -83,6 +92,10 @@ CONFIGS = {
     "mixtral": DENSE | {"num_local_experts": 4, "sliding_window": WINDOW},
     "glm4_moe": DENSE | _GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "deepseek_v3": LATENT,
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
+    "qwen4_text": _STREAMS,
+    "qwen4_moe_text": _STREAMS_AND_NGRAMS,
     "ministral3": DENSE | {"rope_parameters": _FAR_QUERIES},
     "phi3": DENSE,
     "gpt2": COMMON,
@@ -90,9 +103,7 @@ CONFIGS = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 10.0, "final_logit_softcapping": 10.0},
     "gemma3_text": _GEMMA,
     "gpt_oss": _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "llama4_text": DENSE
-    | {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1], "attention_chunk_size": WINDOW, "floor_scale": 16}
-    | {"moe_layers": [0, 2], "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 64},
+    "llama4_text": _CHUNKED,
     "lfm2": DENSE | _layers("conv", _FULL, "conv") | {"block_auto_adjust_ff_dim": False},
     "granitemoehybrid": DENSE
     | _layers(_LINEAR, _FULL, _LINEAR)
@@ -111,6 +122,9 @@ CONFIGS = {
     ),
     "qwen3_5": _multimodal(_DELTA | _MROPE, _QWEN_VISION),
     "qwen3_5_moe": _multimodal(_DELTA_EXPERTS | _MROPE, _QWEN_VISION),
+    "llama4": _multimodal(_CHUNKED, _VISION | {"image_size": 28, "patch_size": 14}),
+    "qwen4": _multimodal(_STREAMS, _QWEN_VISION),
+    "qwen4_moe": _multimodal(_STREAMS_AND_NGRAMS, _QWEN_VISION),
     "mistral3": _multimodal(
         DENSE | {"model_type": "mistral", "sliding_window": None}, _VISION | {"model_type": "pixtral", "head_dim": 16}
     ),
@@ -173,6 +187,7 @@ def _randomize(name, parameter, layer):
     elif (
         name.endswith(("q_norm.weight", "k_norm.weight", "q_layernorm.weight", "k_layernorm.weight"))
         and parameter.mean() > 0.5
+        and "indexer" not in name
     ):
         # Scores with a spread of 2.5: sharp enough to single tokens out, and too soft to amplify rounding.
         parameter.normal_((2.5 / layer.scaling / len(parameter) ** 0.5) ** 0.5, 0.1)

@@ -51,6 +51,24 @@ def test_the_checkpoint_would_show_a_wrong_block(folder):
     assert output != checkpoints.greedy(folder, random_tokens(BLOCK_SIZE) + prompt[BLOCK_SIZE:], 12)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "limit"),
+    [
+        ("llama4_text", "attention_chunk_size"),
+        ("llama4_text", "floor_scale"),
+        ("deepseek_v32", "index_topk"),
+        ("glm_moe_dsa", "index_topk"),
+        ("qwen4_text", "indexer_budget"),
+        ("qwen4_moe_text", "indexer_budget"),
+    ],
+)
+def test_the_checkpoint_would_show_an_ignored_index_or_chunk(architecture, limit, tmp_path):
+    limited = checkpoints.build(architecture, tmp_path / "limited")
+    unlimited = checkpoints.build(architecture, tmp_path / "unlimited", **{limit: 1024})
+    np.testing.assert_allclose(*(expected_scores(each, PROMPTS[0][:12]) for each in (limited, unlimited)), atol=2e-4)
+    assert checkpoints.greedy(limited, PROMPTS[0], 20) != checkpoints.greedy(unlimited, PROMPTS[0], 20)
+
+
 def test_prompts_cut_anywhere_and_batched_score_as_in_transformers(folder, runner):
     assert_scores_match(folder, runner)
 

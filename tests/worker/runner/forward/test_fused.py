@@ -22,8 +22,11 @@ from baton_worker.runner.forward.fused_parts import FusedFeedForward, FusedMixer
 from baton_worker.runner.forward.general import GeneralForward
 from tests import checkpoints, steps
 from tests.worker.kernels.shapes import SHAPES
+from tests.worker.runner.loading.test_text_models import CONFIGS as MULTIMODAL
 
 PARTIAL_ROTARY = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}}
+# transformers has no causal class for these families, so they are built inside a multimodal model.
+WRAPPED_FAMILIES = {"qwen3_vl": "qwen3_vl_text", "qwen3_vl_moe": "qwen3_vl_moe_text", "mistral3": "mistral4"}
 DECODERS = {
     "llama": ("llama", {}),
     "tied, biased, deep": (
@@ -47,6 +50,15 @@ DECODERS = {
         "llama4_text",
         {"num_experts_per_tok": 1, "use_qk_norm": False, "attention_chunk_size": 32, "attention_bias": True},
     ),
+    **{name: (name, {}) for name in ("deepseek_v32", "glm_moe_dsa", "qwen4_text", "qwen4_moe_text")},
+    "an index with more heads than one pass takes": ("deepseek_v32", {"index_n_heads": 64, "index_topk": 131}),
+    "groups that cross blocks": ("qwen4_text", {"indexer_budget": 33, "indexer_compress_ratio": 3, "hc_count": 3}),
+    "groups of one token": ("qwen4_text", {"indexer_compress_ratio": 1}),
+    "n-grams in the first layer": (
+        "qwen4_moe_text",
+        {"ple_layer_ids": [1, 3], "eos_token_id": steps.random_tokens(9)[8]},
+    ),
+    **{name: (name, MULTIMODAL[name]) for name in WRAPPED_FAMILIES},
     "qwen2, windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "experts that are not normalized": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "full-rank query": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
@@ -97,7 +109,7 @@ def test_listed_families_are_fused_and_give_transformers_logits(tmp_path, name):
 
 
 def test_every_listed_family_is_compared_with_transformers():
-    assert {architecture for architecture, _ in DECODERS.values()} == set(FAMILIES)
+    assert {WRAPPED_FAMILIES.get(architecture, architecture) for architecture, _ in DECODERS.values()} == set(FAMILIES)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Paged attention that reads pages in place."""
 
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -19,12 +20,14 @@ def supports(dtype: torch.dtype, head_size: int) -> bool:
     return dtype in DTYPES and head_size % LANES == 0 and head_size <= MAX_HEAD_SIZE
 
 
-def plan_batch(spans: Spans, pages: Tensor, wanted: list[int] | None = None) -> ops.AttentionBatch:
+def plan_batch(
+    spans: Spans, pages: Tensor, wanted: list[int] | None = None, num_selected: Callable[[int], int] | None = None
+) -> ops.AttentionBatch:
     _, _, num_kv_heads, block_size, head_size = pages.shape
     if not supports(pages.dtype, head_size) or block_size % LANES:
         raise ValueError(f"The CPU attention kernel cannot read {pages.dtype} pages of {block_size} by {head_size}.")
     min_tiles = ceil_div(torch.get_num_threads() * _TASKS_PER_THREAD, num_kv_heads)
-    return tile_batch(spans, block_size, min_tiles, wanted)
+    return tile_batch(spans, block_size, min_tiles, wanted, num_selected)
 
 
 def with_partials(batch: ops.AttentionBatch, num_heads: int, value_size: int) -> ops.AttentionBatch:
@@ -39,18 +42,18 @@ def write_op(batch: Cell, pages: Tensor, key: Tensor, value: Tensor | None) -> o
 
 def attend_ops(
     batch: Cell, pages: Tensor, query: Tensor, scale: float, softcap: float | None, sinks: Tensor | None, result: Tensor
-) -> list[ops.Op]:
+) -> tuple[ops.Attend, ops.Merge]:
     """`query` is float32 `[num_tokens, num_heads * head_size]`. `result` is `[num_tokens, num_heads * value_size]`."""
     _, num_parts, num_kv_heads, block_size, head_size = pages.shape
     num_heads = query.shape[1] // head_size
     group_size, value_size = num_heads // num_kv_heads, result.shape[1] // num_heads
     layout = (pages, pages.stride(0), num_kv_heads, block_size, head_size)
-    return [
+    return (
         ops.Attend(
             batch, *layout, group_size, query, query.stride(0), scale, softcap or 0.0, value_size, num_parts == 1
         ),
         ops.Merge(batch, num_kv_heads, value_size, group_size, scale, sinks, result, result.stride(0)),
-    ]
+    )
 
 
 class CpuAttention:

@@ -130,6 +130,18 @@ class Normalize(NamedTuple):
     target_stride: int
 
 
+class LayerNorm(NamedTuple):
+    """A layer norm of each row, in place."""
+
+    rows: Cell
+    source: Floats
+    stride: int
+    width: int
+    weight: Floats
+    bias: Floats
+    epsilon: float
+
+
 # What `Multiply` makes of its factor first.
 AS_IS, SIGMOID, SILU = range(3)
 
@@ -301,6 +313,91 @@ class Merge(NamedTuple):
     target_stride: int
 
 
+class Select(NamedTuple):
+    """For each query of the batch, list the positions that an `Index` selects, in ascending order.
+
+    The batch's `partials` have room for `max_tasks` rows of scores, each as long as a row of its block tables.
+    """
+
+    batch: Cell
+    pages: Pages  # the index's keys
+    page_stride: int
+    block_size: int
+    head_size: int
+    num_heads: int
+    query: Floats
+    stride: int
+    weights: Floats  # None if all heads count the same
+    weight_stride: int
+    budget: int
+    group_size: int
+    selection: Ints
+    selection_stride: int
+    max_tasks: int
+
+
+class AttendSelected(NamedTuple):
+    """`Attend`, where a tile has one query and its range of keys counts places in that query's selection.
+
+    A task copies the selected keys and values from `pages` into scratch pages of its own, and attends to those.
+    """
+
+    attend: Cell  # an `Attend` on the scratch pages
+    pages: Pages
+    page_stride: int
+    selection: Ints
+    selection_stride: int
+    scratch_tables: Ints  # [max_tasks, num_blocks]
+    num_blocks: int
+    max_tasks: int
+
+
+class AddToStreams(NamedTuple):
+    """Add to `num_streams` residual streams, which lie side by side. `width` is that of one stream."""
+
+    rows: Cell
+    num_streams: int
+    width: int
+    streams: Floats
+    stride: int
+    source: Floats
+    source_stride: int
+    is_shared: int  # 1 if the source is one stream wide. It then goes to every stream, and is left as zeros.
+    ending: int
+    injection: Floats = None  # Each stream's part is multiplied by twice the sigmoid of its number here.
+    injection_stride: int = 0
+
+
+class MixStreams(NamedTuple):
+    """The target is the mean over the streams of `source * sigmoid(gates)`."""
+
+    rows: Cell
+    num_streams: int
+    width: int
+    source: Floats
+    source_stride: int
+    gates: Floats
+    gate_stride: int
+    target: Floats
+    target_stride: int
+
+
+class MatchStreams(NamedTuple):
+    """Each stream of the target is the value, gated by how well that stream's query matches its key."""
+
+    rows: Cell
+    num_streams: int
+    width: int
+    query: Floats
+    query_stride: int
+    key: Floats
+    key_stride: int
+    value: Floats
+    value_stride: int
+    target: Floats
+    target_stride: int
+
+
 class Pick(NamedTuple):
     """Draw a token for each row, as the reference `pick` does."""
 
@@ -330,6 +427,12 @@ Op = (
     | SortByExpert
     | Convolve
     | Scan
+    | LayerNorm
+    | Select
+    | AttendSelected
+    | AddToStreams
+    | MixStreams
+    | MatchStreams
     | Pick
 )
 KINDS = get_args(Op)

@@ -38,7 +38,7 @@ class Cell:
     def __init__(self) -> None:
         self.words = array("q", [0] * ops.ROW_WORDS)
 
-    def set(self, value: ops.Rows | ops.AttentionBatch | ops.StateBatch) -> None:
+    def set(self, value: ops.Rows | ops.AttentionBatch | ops.StateBatch | ops.Attend) -> None:
         self._value = value  # keeps alive what the words point to
         _LAYOUTS[type(value)].pack_into(self.words, 0, *map(_word, value))
 

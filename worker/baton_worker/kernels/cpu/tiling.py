@@ -7,7 +7,7 @@ once for all of them, and lets threads share the keys of one long sequence.
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,10 +33,17 @@ class _Tile(NamedTuple):
         return (len(self.tokens) + _READ_COST) * (self.stop_key - self.first_key)
 
 
-def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] | None = None) -> ops.AttentionBatch:
+def tile_batch(
+    spans: Spans,
+    block_size: int,
+    min_tiles: int,
+    wanted: list[int] | None = None,
+    num_selected: Callable[[int], int] | None = None,
+) -> ops.AttentionBatch:
     """Cut the batch into tiles. The caller must still allocate the result's `partials`.
 
     Only the `wanted` tokens, which must ascend, are used as queries. By default all tokens are.
+    With `num_selected`, the token at a position has that many keys of its own, and shares no tile.
 
     This is plain Python rather than numpy. Most batches are small, and each step evicts numpy's code from the CPU's
     caches, which makes every numpy call slow.
@@ -52,7 +59,10 @@ def tile_batch(spans: Spans, block_size: int, min_tiles: int, wanted: list[int] 
         queries.append(tokens[bisect_left(tokens, first) : bisect_left(tokens, stop)])
     window = min(spans.window or _NO_WINDOW, _NO_WINDOW)
 
-    tiles = list(_Tiler(spans, block_size, window, positions, queries).tiles())
+    if num_selected:
+        tiles = [_Tile([token], 0, num_selected(positions[token])) for token in tokens]
+    else:
+        tiles = list(_Tiler(spans, block_size, window, positions, queries).tiles())
     largest_cost = ceil_div(sum(tile.cost for tile in tiles), min_tiles)
     tiles = [piece for tile in tiles for piece in _split(tile, largest_cost, block_size)]
     tiles.sort(key=lambda tile: -tile.cost)  # so that threads finish together

@@ -10,6 +10,7 @@ from baton_worker.kernels.cpu import ops
 from baton_worker.kernels.cpu.attention import plan_batch, with_partials
 from baton_worker.kernels.cpu.ops import LANES
 from baton_worker.kernels.cpu.program import Cell
+from baton_worker.runner.backends.cpu_selection import RecordedSelection
 from baton_worker.runner.decoder.interface import OfBatch
 from baton_worker.runner.decoder.specs import OfPositions
 from baton_worker.runner.forward.batch import ForwardBatch
@@ -60,6 +61,7 @@ class StepInputs:
         self.store = store
         self.rows, self.wanted_rows = Cell(), Cell()
         self.wanted = np.zeros(buffers.capacity, np.int32)
+        self.selection: RecordedSelection | None = None
         self._token_ids: tuple[np.ndarray, int] | None = None
         self._states: Cell | None = None
         self._of_positions: dict[OfPositions, Tensor] = {}
@@ -116,6 +118,8 @@ class StepInputs:
             self._states.set(
                 ops.StateBatch(num_spans, spans.offsets, spans.starts, spans.blocks, num_pages, pool, page_size)
             )
+        if self.selection:
+            self.selection.plan(batch, wanted)
         self._plan_attention(batch, None if wanted is None or len(wanted) == num_tokens else wanted)
 
     def _plan_attention(self, batch: ForwardBatch, wanted: list[int] | None) -> None:

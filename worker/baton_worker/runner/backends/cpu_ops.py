@@ -1,5 +1,6 @@
 """Records the decoder's ops as ops of the CPU kernels."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,8 +12,18 @@ from baton_worker.kernels.cpu.attention import attend_ops, write_op
 from baton_worker.kernels.cpu.matrix import Matrix
 from baton_worker.kernels.cpu.program import Cell
 from baton_worker.runner.backends.cpu_buffers import StepInputs
+from baton_worker.runner.backends.cpu_selection import RecordedSelection
 from baton_worker.runner.decoder.interface import FactorFunction, Linear, OfBatch
-from baton_worker.runner.decoder.specs import Activation, Convolution, Heads, Norm, OfPositions, Recurrence, Routing
+from baton_worker.runner.decoder.specs import (
+    Activation,
+    Convolution,
+    Heads,
+    Index,
+    Norm,
+    OfPositions,
+    Recurrence,
+    Routing,
+)
 
 _FUNCTIONS = {"as is": ops.AS_IS, "sigmoid": ops.SIGMOID, "silu": ops.SILU}
 
@@ -34,6 +45,9 @@ class RecordedOps:
         self._operands = step.buffers.operands
         self._rows = step.rows
         self._is_in_last_mixer = False
+        # With several streams, `residual` only collects a part's result, until the next read hands it to the streams.
+        self._streams: Tensor | None = None
+        self._injection: Tensor | None = None
 
     def embed(self, embedding: Linear, scale: float) -> None:
         matrix = cast(Matrix, embedding)
@@ -85,10 +99,10 @@ class RecordedOps:
     def enter_last_layer(self) -> None:
         self._is_in_last_mixer = True
 
-    def logits(self, norm: Norm, head: Linear, softcap: float | None) -> Tensor:
+    def logits(self, normed: Tensor, head: Linear, softcap: float | None) -> Tensor:
         """The caller points the last op at a new result for each step, and applies the soft cap."""
         self.head, self.softcap = cast(Matrix, head), softcap
-        return self._project(self.read(norm), head, ops.STORE, self.head.new_result(1))
+        return self._project(normed, head, ops.STORE, self.head.new_result(1))
 
     def project(self, source: Tensor, linear: Linear) -> Tensor:
         return self._project(source, linear, ops.STORE, self._buffers.take(cast(Matrix, linear).num_columns))
@@ -123,12 +137,34 @@ class RecordedOps:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
         num_heads, value_size = query.shape[1] // heads.head_size, heads.latent_size or heads.head_size
-        if heads.rotary or heads.query_norm:
-            self._rotate(query, key, heads)
+        self._rotate(query, key, heads.head_size, heads.rotary, heads.query_norm, heads.key_norm)
         batch, pages = self.step.attention(heads.index, num_heads, value_size, is_wanted_only=self._is_in_last_mixer)
         result = self._buffers.take(num_heads * value_size, self._operands)
         self.recorded.append(write_op(batch, pages, key, value))
         self.recorded += attend_ops(batch, pages, query, heads.scale, heads.softcap, heads.sinks, result)
+        return result
+
+    def select(self, query: Tensor, key: Tensor, weights: Tensor | None, index: Index) -> None:
+        norm, step = index.key_norm, self.step
+        if index.key_bias is None:
+            self.normalize(key, norm)
+        else:
+            self.recorded.append(
+                ops.LayerNorm(self._rows, *_strided(key), key.shape[1], norm.weight, index.key_bias, norm.epsilon)
+            )
+        self._rotate(query, key[:, :0], index.head_size, index.query_rotary, index.query_norm)
+        self._rotate(query[:, :0], key, index.head_size, index.key_rotary)
+        assert step.store
+        step.selection = step.selection or RecordedSelection(step.store, index, self._buffers.capacity)
+        self.recorded += step.selection.select(query, key, weights, index, is_wanted_only=self._is_in_last_mixer)
+
+    def attend_selected(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
+        selection = self.step.selection
+        assert selection
+        self._rotate(query, key, heads.head_size, heads.rotary, heads.query_norm, heads.key_norm)
+        width = query.shape[1] // heads.head_size * (heads.latent_size or heads.head_size)
+        result = self._buffers.take(width, self._operands)
+        self.recorded += selection.attend(query, key, value, heads, result, is_wanted_only=self._is_in_last_mixer)
         return result
 
     def convolve(self, source: Tensor, convolution: Convolution) -> Tensor:
@@ -180,31 +216,77 @@ class RecordedOps:
         )
         return result
 
+    def read_streams(self, norm: Norm) -> Tensor:
+        if self._streams is None:
+            self._streams = self._buffers.residual(len(norm.weight))
+            self._add_to_streams(self.residual, ops.STORE)
+        elif self._injection is not None:
+            self._add_to_streams(self.residual, ops.ADD, *_strided(self._injection))
+        self._injection = None
+        self._buffers.release()
+        return self._normalize(self._streams, norm, ops.STORE, self._buffers.take(len(norm.weight)))
+
+    def mix_streams(self, normed: Tensor, gates: Tensor, injection: Tensor, num_streams: int) -> Tensor:
+        self._injection, result = injection, self._buffers.take(normed.shape[1] // num_streams)
+        shape = self._rows, num_streams, result.shape[1]
+        self.recorded.append(ops.MixStreams(*shape, *_strided(normed), *_strided(gates), *_strided(result)))
+        return result
+
+    def match_streams(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        result, shape = self._buffers.take(key.shape[1]), (self._rows, key.shape[1] // value.shape[1], value.shape[1])
+        self.recorded.append(
+            ops.MatchStreams(*shape, *_strided(query), *_strided(key), *_strided(value), *_strided(result))
+        )
+        return result
+
+    def add_to_streams(self, source: Tensor) -> None:
+        self._add_to_streams(source, ops.ADD)
+
+    def _add_to_streams(self, source: Tensor, ending: int, *injection_fields: Any) -> None:
+        streams, width = self._streams, self.residual.shape[1]
+        assert streams is not None
+        target = self._rows, streams.shape[1] // width, width, *_strided(streams)
+        is_shared = source is self.residual
+        self.recorded.append(ops.AddToStreams(*target, *_strided(source), is_shared, ending, *injection_fields))
+
     def _keep_wanted_rows(self, source: Tensor) -> Tensor:
         """Move the wanted rows of `source` and of the residual stream to the front. All later ops take only those."""
         self._is_in_last_mixer, self._rows = False, self.step.wanted_rows
-        residual = self._buffers.residual(self.residual.shape[1], is_wanted_only=True)
-        self.residual = self._gather(self._rows, self.step.wanted, self.residual, residual)
-        return self._gather(self._rows, self.step.wanted, source, self._buffers.take(source.shape[1], source.dtype))
+        keep, buffers = partial(self._gather, self._rows, self.step.wanted), self._buffers
+        self.residual = keep(self.residual, buffers.residual(self.residual.shape[1], is_wanted_only=True))
+        if self._streams is not None and self._injection is not None:
+            self._streams = keep(self._streams, buffers.residual(self._streams.shape[1], is_wanted_only=True))
+            self._injection = keep(self._injection, buffers.take(self._injection.shape[1]))
+        return keep(source, buffers.take(source.shape[1], source.dtype))
 
     def _state(self, index: int, number: int) -> tuple[Cell, int]:
         """The step's spans, and the offset in floats of one state of the recurrent layer with this index."""
         assert self.step.store
         return self.step.states(), self.step.store.layout.state_offsets(index)[number] // torch.float32.itemsize
 
-    def _rotate(self, query: Tensor, key: Tensor, heads: Heads) -> None:
-        angles = self.of_positions(heads.rotary) if heads.rotary else torch.empty(0, 0)
+    def _rotate(
+        self,
+        query: Tensor,
+        key: Tensor,
+        head_size: int,
+        rotary: OfPositions | None,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> None:
+        if rotary is None and query_norm is None:
+            return
+        angles = self.of_positions(rotary) if rotary else torch.empty(0, 0)
         self.recorded.append(
             ops.Rotate(
                 self._rows,
                 *_strided(query),
                 *_strided(key),
-                num_heads=query.shape[1] // heads.head_size,
-                num_kv_heads=heads.num_kv_heads,
-                head_size=heads.head_size,
-                query_weight=heads.query_norm and heads.query_norm.weight,
-                key_weight=heads.key_norm and heads.key_norm.weight,
-                epsilon=heads.query_norm.epsilon if heads.query_norm else 0.0,
+                num_heads=query.shape[1] // head_size,
+                num_kv_heads=key.shape[1] // head_size,
+                head_size=head_size,
+                query_weight=query_norm and query_norm.weight,
+                key_weight=key_norm and key_norm.weight,
+                epsilon=query_norm.epsilon if query_norm else 0.0,
                 angles=angles,
                 angle_stride=angles.stride(0),
                 rotary_size=angles.shape[1],

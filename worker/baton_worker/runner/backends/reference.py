@@ -1,5 +1,6 @@
 """The decoder in plain torch, for any device and dtype. The other backends are tested against it in float64."""
 
+import math
 from collections.abc import Callable
 from typing import cast
 
@@ -8,8 +9,18 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from baton_worker.kernels.reference import recurrence as reference
+from baton_worker.kernels.reference import selection
 from baton_worker.runner.decoder.interface import CompiledPart, FactorFunction, Linear, OfBatch, Ops, Part, Weights
-from baton_worker.runner.decoder.specs import Activation, Convolution, Heads, Norm, OfPositions, Recurrence, Routing
+from baton_worker.runner.decoder.specs import (
+    Activation,
+    Convolution,
+    Heads,
+    Index,
+    Norm,
+    OfPositions,
+    Recurrence,
+    Routing,
+)
 from baton_worker.runner.forward.batch import Forward, ForwardBatch
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -76,6 +87,8 @@ class TorchOps:
         self._update_norm: Norm | None = None
         self._of_positions: dict[OfPositions, Tensor] = {}
         self._of_batch: dict[OfBatch, Tensor] = {}
+        self._selection: Tensor
+        self._injection: Tensor
 
     def embed(self, embedding: Linear, scale: float) -> None:
         self._residual = cast(Weights, embedding).weight[self._batch.token_ids].to(self._exact) * scale
@@ -111,8 +124,8 @@ class TorchOps:
     def enter_last_layer(self) -> None:
         """All rows go on to the end."""
 
-    def logits(self, norm: Norm, head: Linear, softcap: float | None) -> Tensor:
-        logits = self.project(self.read(norm)[self._batch.wanted], head)
+    def logits(self, normed: Tensor, head: Linear, softcap: float | None) -> Tensor:
+        logits = self.project(normed[self._batch.wanted], head)
         return (logits.to(self._exact) / softcap).tanh_().mul_(softcap) if softcap else logits
 
     def project(self, source: Tensor, linear: Linear) -> Tensor:
@@ -160,6 +173,24 @@ class TorchOps:
         query = self._rotate_and_write(query, key, value, heads)
         return plan.attend(pages, query, heads.scale, heads.softcap, heads.sinks, heads.latent_size).flatten(1)
 
+    def select(self, query: Tensor, key: Tensor, weights: Tensor | None, index: Index) -> None:
+        place, pages, plan = self._batch.paged_layer(index.index)
+        key = key.to(self._exact)
+        if index.key_bias is None:
+            key = self._normalized(key, index.key_norm)
+        else:
+            key = self._normalized(key - key.mean(dim=1, keepdim=True), index.key_norm) + index.key_bias
+        plan.write(pages, self._rotated(key, index.head_size, None, index.key_rotary).to(pages.dtype), None)
+        query = self._rotated(query, index.head_size, index.query_norm, index.query_rotary).to(self._exact)
+        spans = self._batch.spans[place.kind, place.column]
+        self._selection = selection.select(spans, pages, query, weights, index.budget, index.group_size)
+
+    def attend_selected(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
+        place, pages, _ = self._batch.paged_layer(heads.index)
+        query, spans = self._rotate_and_write(query, key, value, heads), self._batch.spans[place.kind, place.column]
+        attended = selection.attend_selected(spans, pages, query, self._selection, heads.scale)
+        return attended[..., -(heads.latent_size or heads.head_size) :].flatten(1)
+
     def convolve(self, source: Tensor, convolution: Convolution) -> Tensor:
         result = torch.empty_like(source)
         for rows, (state,) in self._batch.recurrent_states(convolution.index, slice(0, 1)):
@@ -187,6 +218,28 @@ class TorchOps:
                 result[rows] = reference.gated_delta_rule(*common, strength[rows].to(exact).sigmoid())
         return result.flatten(1).to(inputs.dtype)
 
+    def read_streams(self, norm: Norm) -> Tensor:
+        if self._residual.shape[1] < len(norm.weight):
+            self._residual = self._residual.repeat(1, len(norm.weight) // self._residual.shape[1])
+        if self._update is not None:
+            shares = 2 * self._injection.to(self._exact).sigmoid()
+            self._residual += (shares[..., None] * self.take_update()[:, None]).flatten(1)
+        return self._normalized(self._residual, norm).to(self._backend.dtype)
+
+    def mix_streams(self, normed: Tensor, gates: Tensor, injection: Tensor, num_streams: int) -> Tensor:
+        self._injection = injection
+        gated = normed * gates.to(self._exact).sigmoid()
+        return torch.unflatten(gated, 1, (num_streams, -1)).mean(dim=1).to(normed.dtype)
+
+    def match_streams(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        width = value.shape[1]
+        match = torch.unflatten(query.to(self._exact) * key, 1, (-1, width)).sum(dim=2, keepdim=True) / math.sqrt(width)
+        gates = (match.abs().clamp(min=1e-6).sqrt() * match.sign()).sigmoid()
+        return (gates * value[:, None]).flatten(1).to(value.dtype)
+
+    def add_to_streams(self, source: Tensor) -> None:
+        self._residual += source
+
     def _add(self, update: Tensor, norm: Norm | None = None) -> None:
         self._update, self._update_norm = update if self._update is None else self._update + update, norm
 
@@ -212,18 +265,16 @@ class TorchOps:
 
     def _rotate_and_write(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
         """Returns the query, as `[num_tokens, num_heads, head_size]`."""
-
-        def rotated(rows: Tensor, norm: Norm | None) -> Tensor:
-            rows = rows.unflatten(1, (-1, heads.head_size))
-            rows = self._normalized(rows, norm) if norm else rows
-            if heads.rotary:
-                cos, sin = self.of_positions(heads.rotary)[:, None].chunk(2, dim=2)
-                front, back, rest = rows.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
-                rows = torch.cat([front * cos - back * sin, back * cos + front * sin, rest], dim=2)
-            return rows.to(query.dtype)
-
         _, pages, plan = self._batch.paged_layer(heads.index)
-        plan.write(
-            pages, rotated(key, heads.key_norm), None if value is None else value.unflatten(1, (-1, heads.head_size))
-        )
-        return rotated(query, heads.query_norm)
+        key = self._rotated(key, heads.head_size, heads.key_norm, heads.rotary).to(query.dtype)
+        plan.write(pages, key, None if value is None else value.unflatten(1, (-1, heads.head_size)))
+        return self._rotated(query, heads.head_size, heads.query_norm, heads.rotary).to(query.dtype)
+
+    def _rotated(self, rows: Tensor, head_size: int, norm: Norm | None, rotary: OfPositions | None) -> Tensor:
+        rows = rows.unflatten(1, (-1, head_size))
+        rows = self._normalized(rows, norm) if norm else rows
+        if rotary is None:
+            return rows
+        cos, sin = self.of_positions(rotary)[:, None].chunk(2, dim=2)
+        front, back, rest = rows.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
+        return torch.cat([front * cos - back * sin, back * cos + front * sin, rest], dim=2)

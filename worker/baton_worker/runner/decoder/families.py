@@ -23,6 +23,8 @@ class Family(Struct, frozen=True, kw_only=True):
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
     output_norms: tuple[str, str] | None = None
     final_norm: str = "norm"
+    # There are several residual streams. The input norms and the final norm are then the gates that mix them.
+    has_streams: bool = False
     # An RMS norm multiplies by its weight plus this offset, and keeps its epsilon in this attribute.
     norm_offset: float = 0.0
     epsilon_attribute: str = "variance_epsilon"
@@ -32,6 +34,8 @@ class Family(Struct, frozen=True, kw_only=True):
     qk_norms: tuple[str, str] = ("q_norm", "k_norm")
     output_projection: str = "o_proj"
     has_latent_attention: bool = False
+    # The indexer's rotary embedding turns adjacent pairs of numbers, and not two halves.
+    index_turns_pairs: bool = False
     # The query's projection also gives a gate for the attention's result.
     has_output_gate: bool = False
     # Which layers see only the last `sliding_window` tokens, or only their own chunk of `attention_chunk_size`.
@@ -79,6 +83,13 @@ _GEMMA = Family(
 )
 _QWEN_HYBRID = Family(norm_offset=1.0, epsilon_attribute="eps", has_output_gate=True)
 _DEEPSEEK = Family(has_latent_attention=True, has_sigmoid_router=True, router_epsilon=1e-20)
+_QWEN_STREAMS = structs.replace(
+    _QWEN_HYBRID,
+    input_norms=("attn_hyper_connection", "mlp_hyper_connection"),
+    final_norm="hyper_connection_mixer",
+    has_streams=True,
+    has_general_path=False,
+)
 _LFM = Family(
     input_norms=("operator_norm", "ffn_norm"),
     final_norm="embedding_norm",
@@ -97,6 +108,7 @@ FAMILIES = {
     "ministral3": Family(can_shard=True, windows="all", scales_far_queries=True),
     "qwen2": _QWEN,
     "qwen3": _QWEN,
+    "qwen3_vl_text": Family(),
     "phi3": Family(qkv_projections=("qkv_proj",), windows="all"),
     "gemma2": structs.replace(_GEMMA, has_attention_softcap=True),
     "gemma3_text": structs.replace(_GEMMA, has_rotary_per_layer_type=True),
@@ -106,6 +118,7 @@ FAMILIES = {
     "iquestcoder": _LLAMA,
     # Experts
     "qwen3_moe": Family(windows="all"),
+    "qwen3_vl_moe_text": Family(),
     "mixtral": Family(windows="all"),
     "gpt_oss": Family(windows="by layer type", angles="once"),
     "glm4_moe": Family(has_sigmoid_router=True, router_epsilon=1e-20),
@@ -120,6 +133,12 @@ FAMILIES = {
     # Latent attention
     "deepseek_v3": _DEEPSEEK,
     "glm4_moe_lite": _DEEPSEEK,
+    "mistral4": structs.replace(_DEEPSEEK, has_sigmoid_router=False, scales_far_queries=True),
+    # Indexed attention
+    "deepseek_v32": structs.replace(_DEEPSEEK, has_general_path=False),
+    "glm_moe_dsa": structs.replace(_DEEPSEEK, index_turns_pairs=True, has_general_path=False),
+    "qwen4_text": _QWEN_STREAMS,
+    "qwen4_moe_text": _QWEN_STREAMS,
     # Recurrent hybrids
     "qwen3_next": _QWEN_HYBRID,
     "qwen3_5_text": _QWEN_HYBRID,
@@ -133,6 +152,7 @@ FAMILIES = {
 RECURRENT_MIXERS = {
     **dict.fromkeys(("Lfm2ShortConv", "Lfm2MoeShortConv"), "short convolution"),
     **dict.fromkeys(("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"), "gated delta rule"),
+    **dict.fromkeys(("Qwen4TextGatedDeltaNet", "Qwen4MoeTextGatedDeltaNet"), "gated delta rule"),
     **dict.fromkeys(("GraniteMoeHybridMambaLayer", "Mamba2Mixer", "BambaMixer", "NemotronHMamba2Mixer"), "Mamba-2"),
 }
 
@@ -155,7 +175,7 @@ _LIKE_LLAMA_MLP = """
     Ministral3MLP MistralMLP Mistral4MLP
     MllamaTextMLP OlmoMLP Olmo2MLP Olmo3MLP OlmoHybridMLP OlmoeMLP Qwen2MLP Qwen2MoeMLP
     Qwen3MLP Qwen3_5MLP Qwen3_5MoeMLP Qwen3MoeMLP Qwen3NextMLP Qwen4TextMLP Qwen4ExpTextMLP Qwen4MoeTextMLP SmolLM3MLP
-    SolarOpenMLP StableLmMLP VaultGemmaMLP YoutuMLP ZambaMLP
+    Qwen3VLTextMLP Qwen3VLMoeTextMLP SolarOpenMLP StableLmMLP VaultGemmaMLP YoutuMLP ZambaMLP
 """
 
 # The gated MLPs that have kernels, on either path. The keys are the names of transformers' classes.

@@ -7,7 +7,16 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from baton_worker.runner.decoder.specs import Activation, Convolution, Heads, Norm, OfPositions, Recurrence, Routing
+from baton_worker.runner.decoder.specs import (
+    Activation,
+    Convolution,
+    Heads,
+    Index,
+    Norm,
+    OfPositions,
+    Recurrence,
+    Routing,
+)
 from baton_worker.runner.forward.batch import Forward, ForwardBatch
 
 
@@ -67,7 +76,7 @@ class Ops(Protocol):
     def enter_last_layer(self) -> None:
         """From here on, all rows must still store their KV or state, but only the wanted rows' results are used."""
 
-    def logits(self, norm: Norm, head: Linear, softcap: float | None) -> Tensor:
+    def logits(self, normed: Tensor, head: Linear, softcap: float | None) -> Tensor:
         """End the walk. The result has only the wanted rows."""
 
     def project(self, source: Tensor, linear: Linear) -> Tensor: ...
@@ -78,7 +87,7 @@ class Ops(Protocol):
     def project_gated(self, source: Tensor, gate_up: Linear, activation: Activation) -> Tensor: ...
 
     def normalize(self, source: Tensor, norm: Norm) -> None:
-        """In place. `source` must be the result of `project`, `multiply` or `scan`."""
+        """In place. `source` must be the result of `project`, `multiply`, `scan` or `match_streams`."""
 
     def multiply(self, source: Tensor, factor: Tensor, function: FactorFunction = "as is") -> Tensor:
         """`source * function(factor)`. The factor has the source's width, or a width of 1."""
@@ -95,10 +104,33 @@ class Ops(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
         """Store the keys and values in the cache, and attend to it. This may overwrite the query and the key."""
 
+    def select(self, query: Tensor, key: Tensor, weights: Tensor | None, index: Index) -> None:
+        """Store the index's keys in the cache, and select tokens by them. This may overwrite the query and the key."""
+
+    def attend_selected(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
+        """Like `attend`, but each token reads only the tokens of the latest `select`."""
+
     def convolve(self, source: Tensor, convolution: Convolution) -> Tensor: ...
 
     def scan(self, inputs: Tensor, step: Tensor, strength: Tensor | None, recurrence: Recurrence) -> Tensor:
         """`inputs` has the query, the key and the value side by side. A `strength` selects the gated delta rule."""
+
+    # A decoder may have several residual streams, side by side. Each starts as a copy of the embedding.
+
+    def read_streams(self, norm: Norm) -> Tensor:
+        """`read` for such a decoder. The norm's `group_size` is the width of one stream."""
+
+    def mix_streams(self, normed: Tensor, gates: Tensor, injection: Tensor, num_streams: int) -> Tensor:
+        """The mean over the streams of `normed * sigmoid(gates)`.
+
+        Until the next read, whatever is added goes to each stream times twice the sigmoid of its `injection` column.
+        """
+
+    def match_streams(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """For each stream, `value * sigmoid(root(query @ key / sqrt(width)))`. The square root keeps the sign."""
+
+    def add_to_streams(self, source: Tensor) -> None:
+        """Add to each stream its own columns of `source`."""
 
 
 # Part of a layer. It is called with the ops and its inputs, and adds its result to the residual stream.

@@ -7,6 +7,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from baton_worker.runner.decoder.indexers import GroupIndexer, TokenIndexer
 from baton_worker.runner.decoder.interface import FactorFunction, Linear, OfBatch, Ops
 from baton_worker.runner.decoder.specs import Convolution, Heads, Norm, Recurrence
 from baton_worker.runner.kv.layout import StateSpec
@@ -19,6 +20,7 @@ class Attention(Struct, frozen=True, kw_only=True):
     has_output_gate: bool = False
     query_scale: OfBatch | None = None
     output_norm: Norm | None = None
+    indexer: GroupIndexer | None = None
 
     def __call__(self, ops: Ops, source: Tensor) -> None:
         projected, kv_width = ops.project(source, self.projection), self.heads.num_kv_heads * self.heads.head_size
@@ -26,7 +28,9 @@ class Attention(Struct, frozen=True, kw_only=True):
         query, key, value, gate = projected.split([width, kv_width, kv_width, width * self.has_output_gate], dim=1)
         if self.query_scale:
             query = ops.multiply(query, ops.of_batch(self.query_scale, 1))
-        attended = ops.attend(query, key, value, self.heads)
+        if self.indexer:
+            self.indexer(ops, source)
+        attended = _attend(ops, query, key, value, self.heads)
         if self.has_output_gate:
             attended = ops.multiply(attended, gate, "sigmoid")
         ops.add_product(attended, self.output, self.output_norm)
@@ -48,6 +52,7 @@ class LatentAttention(Struct, frozen=True, kw_only=True):
     latent_to_value: Linear  # A matrix for each head.
     output: Linear
     query_scale: OfBatch | None = None
+    indexer: TokenIndexer | None = None
 
     def __call__(self, ops: Ops, source: Tensor) -> None:
         projected, key_width = ops.project(source, self.projection), self.heads.head_size
@@ -55,11 +60,17 @@ class LatentAttention(Struct, frozen=True, kw_only=True):
         ops.normalize(key[:, -len(self.latent_norm.weight) :], self.latent_norm)
         if self.query_norm and self.query_up:
             ops.normalize(query, self.query_norm)
+            if self.indexer:
+                self.indexer(ops, source, query)
             query = ops.project(query, self.query_up)
         if self.query_scale:
             query = ops.multiply(query, ops.of_batch(self.query_scale, 1))
-        attended = ops.attend(ops.project_heads(query, self.query_to_latent), key, None, self.heads)
+        attended = _attend(ops, ops.project_heads(query, self.query_to_latent), key, None, self.heads)
         ops.add_product(ops.project_heads(attended, self.latent_to_value), self.output)
+
+
+def _attend(ops: Ops, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
+    return (ops.attend_selected if heads.is_indexed else ops.attend)(query, key, value, heads)
 
 
 class ShortConvolution(Struct, frozen=True):

@@ -14,8 +14,9 @@ from baton_worker.runner.decoder.readers.attention import AttentionReader
 from baton_worker.runner.decoder.readers.feed_forwards import read_feed_forwards
 from baton_worker.runner.decoder.readers.modules import read_norm, weights_of
 from baton_worker.runner.decoder.readers.recurrent import read_recurrent
+from baton_worker.runner.decoder.readers.streams import read_memory, read_stream_gate
 from baton_worker.runner.decoder.specs import Norm
-from baton_worker.runner.decoder.walk import Decoder, Layer
+from baton_worker.runner.decoder.walk import Decoder, Layer, ResidualNorm
 
 # A layer has its mixer under one of these names.
 _MIXER_NAMES = ("self_attn", "linear_attn", "conv", "mamba")
@@ -39,7 +40,7 @@ def read_decoder(model: PreTrainedModel, backend: Backend, num_positions: int) -
 
     norm = reader.residual_norm(getattr(base, family.final_norm))
     embedding_scale = float(base.embed_tokens.embed_scale) if family.scales_embedding else 1.0
-    if family.has_multipliers:
+    if family.has_multipliers and isinstance(norm, Norm):
         norm = structs.replace(norm, weight=norm.weight / config.logits_scaling)
         embedding_scale = config.embedding_multiplier / config.residual_multiplier
     head = backend.linear(weights_of(model.lm_head))
@@ -53,8 +54,8 @@ class _LayerReader:
     def __init__(self, model: PreTrainedModel, family: Family, backend: Backend, num_positions: int) -> None:
         self._family = family
         self._backend = backend
-        self._attention = AttentionReader(model, family, backend, num_positions)
         self._recurrent_indexes: Iterator[int] = count()
+        self._attention = AttentionReader(model, family, backend, num_positions, self._recurrent_indexes)
         self._residual_multiplier = model.config.residual_multiplier if family.has_multipliers else 1.0
 
     def read(self, layer: Any, number: int) -> Layer:
@@ -68,13 +69,22 @@ class _LayerReader:
             if (module := getattr(layer, name)) is not None
             for feed_forward in read_feed_forwards(module, family, self._backend, after_feed_forward)
         ]
-        return Layer(before_mixer, self._read_mixer(layer, number, after_mixer), before_feed_forward, feed_forwards)
+        memory = getattr(layer, "ple", None) if family.has_streams else None
+        return Layer(
+            before_mixer,
+            self._read_mixer(layer, number, after_mixer),
+            before_feed_forward,
+            feed_forwards,
+            memory and read_memory(memory, family, self._backend, self._recurrent_indexes),
+        )
 
-    def residual_norm(self, module: Any) -> Norm:
+    def residual_norm(self, module: Any) -> ResidualNorm:
         """Granite multiplies all that it adds to the residual stream by a constant. We divide the stream by it instead.
 
         The stream is only read through RMS norms, and their results stay the same if their epsilon is scaled to match.
         """
+        if self._family.has_streams:
+            return read_stream_gate(module, self._family, self._backend)
         norm = read_norm(module, self._family)
         return structs.replace(norm, epsilon=norm.epsilon / self._residual_multiplier**2)
 

@@ -61,6 +61,32 @@ class Heads(Struct, frozen=True, kw_only=True):
     sinks: Tensor | None = None
     # If this is set, only keys are cached, and a token's value is the last `latent_size` numbers of its key.
     latent_size: int | None = None
+    # A token attends only to the tokens that the latest `Index` has selected for it, in this layer or an earlier one.
+    is_indexed: bool = False
+
+
+class Index(Struct, frozen=True, kw_only=True):
+    """Selects the tokens that indexed attention reads. It caches one small key for each token.
+
+    A key's score is the sum over the query's heads of `weight * relu(query @ key)`. Tokens are selected in whole
+    groups, each scored by the key of its last token. The best groups fill the budget, and earlier groups win ties.
+    If the query's own group is unfinished, its tokens are added.
+    """
+
+    index: int  # Its keys' place among the model's attention layers.
+    head_size: int
+    budget: int  # in tokens
+    group_size: int = 1
+    query_norm: Norm | None = None  # It applies to each head. The norms come before the rotary embeddings.
+    key_norm: Norm
+    key_bias: Tensor | None = None  # If this is set, `key_norm` is a layer norm, which first subtracts the mean.
+    query_rotary: OfPositions
+    key_rotary: OfPositions
+
+    @property
+    def max_selected(self) -> int:
+        """A token that has no more than this many tokens to choose from, itself included, attends to them all."""
+        return self.budget + self.group_size - 1
 
 
 class Convolution(Struct, frozen=True):

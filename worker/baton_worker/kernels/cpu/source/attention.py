@@ -46,7 +46,7 @@ _SCORE_STRIDE = _PASS_KEYS + LANES
 _UNSEEN = -1e30
 _NARROW_WEIGHTS = BUNDLE.narrow_operands
 
-_read_batch = reader(AttentionBatch)
+read_batch = reader(AttentionBatch)
 _head = scratch(MAX_HEAD_SIZE)
 _queries = scratch(_PASS_ROWS * MAX_HEAD_SIZE)
 _values = scratch(_VALUE_COLUMNS * 256)  # for the largest block
@@ -66,12 +66,12 @@ def _to_values(op: Write | Attend) -> int:
 
 @function
 def count_write(op: Write, num_threads: int) -> int:
-    return min(_read_batch(op.batch).num_tokens * op.num_kv_heads, num_threads)
+    return min(read_batch(op.batch).num_tokens * op.num_kv_heads, num_threads)
 
 
 @function
 def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
-    batch = _read_batch(op.batch)
+    batch = read_batch(op.batch)
     rounded = as_pages(_head())
     pair = per_word(rounded)
     first, stop = share(batch.num_tokens * op.num_kv_heads, task, num_tasks)
@@ -82,7 +82,7 @@ def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
         slot = position % op.block_size
         source = token * op.stride + head * op.head_size
 
-        _copy(op.key + source, rounded, op.head_size)
+        copy(op.key + source, rounded, op.head_size)
         column = keys + (slot // LANES * LANES * op.head_size + slot % LANES * pair)
         for step in range(op.head_size // pair):
             as_words(column)[step * LANES] = as_words(rounded)[step]
@@ -95,7 +95,7 @@ def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
                 as_words(column)[step * LANES + 1] = 0
             continue
 
-        _copy(op.value + source, rounded, op.head_size)
+        copy(op.value + source, rounded, op.head_size)
         row = keys + (_to_values(op) + slot // pair * pair * LANES + slot % pair)
         for at in range(0, op.head_size, LANES):
             for lane in range(LANES):
@@ -106,25 +106,38 @@ def write(op: Write, task: int, num_tasks: int, num_threads: int) -> None:
 
 @function
 def count_attend(op: Attend, num_threads: int) -> int:
-    batch: AttentionBatch = _read_batch(op.batch)
+    batch: AttentionBatch = read_batch(op.batch)
     return batch.num_tiles * op.num_kv_heads
 
 
 @function
 def attend(op: Attend, task: int, num_tasks: int, num_threads: int) -> None:
-    batch = _read_batch(op.batch)
+    batch = read_batch(op.batch)
     index, head = divmod(task, op.num_kv_heads)
     tile = batch.tiles + index * 4
+    attend_tile(op, batch, tile, batch.tables + batch.spans[batch.entries[tile[0]]] * batch.table_stride, head)
+
+
+@function
+def attend_tile(op: Attend, batch: AttentionBatch, tile: Pointer, table: Pointer, head: int) -> None:
+    """`table` has the pages of the tile's keys."""
     first_row, num_rows = tile[0] * op.group_size, (tile[1] - tile[0]) * op.group_size
     num_passes = ceil_div(num_rows, _PASS_ROWS)
     for number in range(num_passes):
         first, stop = share(num_rows, number, num_passes)
-        _attend_rows(op, batch, head, first_row + first, stop - first, tile[2], tile[3])
+        _attend_rows(op, batch, table, head, first_row + first, stop - first, tile[2], tile[3])
 
 
 @inline
 def _attend_rows(
-    op: Attend, batch: AttentionBatch, head: int, first: int, num_rows: int, first_key: int, stop_key: int
+    op: Attend,
+    batch: AttentionBatch,
+    table: Pointer,
+    head: int,
+    first: int,
+    num_rows: int,
+    first_key: int,
+    stop_key: int,
 ) -> None:
     stride = op.value_size + LANES
     partials = batch.partials + (head * batch.num_entries * op.group_size + first) * stride
@@ -140,11 +153,10 @@ def _attend_rows(
         positions[row] = batch.positions[token]
         last_position = max(last_position, positions[row])
         query = op.query + (token * op.stride + (head * op.group_size + member) * op.head_size)
-        _copy(query, queries + row * op.head_size, op.head_size)
+        copy(query, queries + row * op.head_size, op.head_size)
         for at in range(0, stride, LANES):
             store(partials + (row * stride + at), spread(0.0))
         partials[row * stride + op.value_size] = _UNSEEN
-    table = batch.tables + batch.spans[batch.entries[first // op.group_size]] * batch.table_stride
     stop_key = min(stop_key, last_position + 1)
 
     pass_keys = _PASS_KEYS // op.block_size * op.block_size
@@ -237,12 +249,12 @@ def _weigh(op: Attend, scores: Pointer, num_keys: int, partial: Pointer) -> None
 
 @function
 def count_merge(op: Merge, num_threads: int) -> int:
-    return min(ceil_div(_read_batch(op.batch).num_queries, 4), num_threads)
+    return min(ceil_div(read_batch(op.batch).num_queries, 4), num_threads)
 
 
 @function
 def merge(op: Merge, task: int, num_tasks: int, num_threads: int) -> None:
-    batch = _read_batch(op.batch)
+    batch = read_batch(op.batch)
     stride = op.value_size + LANES
     entry_stride = op.group_size * stride
     rate = spread(op.scale * LOG2_E)
@@ -269,13 +281,11 @@ def merge(op: Merge, task: int, num_tasks: int, num_threads: int) -> None:
                 for at in range(0, op.value_size, LANES):
                     store(sums + at, load(partial + at) * factor + load(sums + at))
             _rescale(sums, op.value_size, 1.0 / weight)
-            _copy(
-                sums, op.target + (batch.entries[entries[0]] * op.target_stride + head * op.value_size), op.value_size
-            )
+            copy(sums, op.target + (batch.entries[entries[0]] * op.target_stride + head * op.value_size), op.value_size)
 
 
 @inline
-def _copy(source: Pointer, target: Pointer, width: int) -> None:
+def copy(source: Pointer, target: Pointer, width: int) -> None:
     for at in range(0, width, LANES):
         store(target + at, load(source + at))
 

@@ -1,8 +1,9 @@
 """The ops that treat each row by itself: embedding, norms, elementwise products and rotary embedding."""
 
 import math
+from typing import Any
 
-from baton_worker.kernels.cpu.ops import ADD, AS_IS, LANES, SILU, Gather, LookUp, Multiply, Normalize, Rotate, Route
+from baton_worker.kernels.cpu.ops import ADD, AS_IS, LANES, SILU, Gather, LayerNorm, LookUp, Multiply, Normalize, Rotate
 from baton_worker.kernels.cpu.source.language import (
     Pointer,
     as_bfloats,
@@ -18,7 +19,8 @@ from baton_worker.kernels.cpu.source.vectors import Vector, load, sigmoid, sprea
 
 
 @function
-def count_rowwise(op: LookUp | Normalize | Multiply | Gather | Rotate | Route, num_threads: int) -> int:
+def count_rowwise(op: Any, num_threads: int) -> int:
+    """For any op that has `rows`."""
     return min(ceil_div(read_rows(op.rows).num_rows, 4), num_threads)
 
 
@@ -51,6 +53,21 @@ def normalize(op: Normalize, task: int, num_tasks: int, num_threads: int) -> Non
                 if op.ending == ADD:
                     value += load(op.target + place)
                 _store_result(op, place, value)
+
+
+@function
+def layer_norm(op: LayerNorm, task: int, num_tasks: int, num_threads: int) -> None:
+    first, stop = share(read_rows(op.rows).num_rows, task, num_tasks)
+    for row in range(first, stop):
+        source, sums = op.source + row * op.stride, spread(0.0)
+        for at in range(0, op.width, LANES):
+            sums += load(source + at)
+        mean = total(sums) / op.width
+        for at in range(0, op.width, LANES):
+            store(source + at, load(source + at) - mean)
+        factor = _inverse_rms(source, op.width, op.epsilon)
+        for at in range(0, op.width, LANES):
+            store(source + at, load(source + at) * factor * load(op.weight + at) + load(op.bias + at))
 
 
 @function

@@ -10,7 +10,16 @@ from typing import Any
 
 from baton_worker.kernels.cpu import ops
 from baton_worker.kernels.cpu.ops import CLAIMED, DONE, FIELDS, KIND, ROW_WORDS
-from baton_worker.kernels.cpu.source import attention, projection, recurrence, routing, rowwise, sampling
+from baton_worker.kernels.cpu.source import (
+    attention,
+    projection,
+    recurrence,
+    routing,
+    rowwise,
+    sampling,
+    selection,
+    streams,
+)
 from baton_worker.kernels.cpu.source.language import (
     BUNDLE,
     Pointer,
@@ -65,6 +74,12 @@ def _also_running(kind: Any, count: Callable[..., int], work: Callable[..., None
 
 _SAMPLING: list[Any] = [(ops.Pick, sampling.count_pick, sampling.pick)]
 _MODEL: list[Any] = [
+    (ops.MatchStreams, rowwise.count_rowwise, streams.match_streams),
+    (ops.MixStreams, rowwise.count_rowwise, streams.mix_streams),
+    (ops.AddToStreams, rowwise.count_rowwise, streams.add_to_streams),
+    (ops.LayerNorm, rowwise.count_rowwise, rowwise.layer_norm),
+    (ops.Select, selection.count_select, selection.select),
+    (ops.AttendSelected, selection.count_attend_selected, selection.attend_selected),
     (ops.Scan, recurrence.count_scan, recurrence.scan),
     (ops.Convolve, recurrence.count_convolve, recurrence.convolve),
     (ops.SortByExpert, routing.count_sort, routing.sort_by_expert),

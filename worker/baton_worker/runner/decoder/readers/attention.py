@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from baton_worker.runner.decoder.families import Family
 from baton_worker.runner.decoder.interface import Backend, NotFusableError, OfBatch, Weights
 from baton_worker.runner.decoder.mixers import Attention, LatentAttention
+from baton_worker.runner.decoder.readers.indexers import IndexerReader
 from baton_worker.runner.decoder.readers.modules import pairs_to_halves, read_norm, weights_of
 from baton_worker.runner.decoder.specs import Heads, Norm, OfPositions
 from baton_worker.runner.forward.batch import ForwardBatch
@@ -20,13 +21,21 @@ from baton_worker.runner.forward.batch import ForwardBatch
 class AttentionReader:
     """Reads a model's attention layers in order. Layers with the same rotary embedding share one function for it."""
 
-    def __init__(self, model: PreTrainedModel, family: Family, backend: Backend, num_positions: int) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        family: Family,
+        backend: Backend,
+        num_positions: int,
+        recurrent_indexes: Iterator[int],
+    ) -> None:
         self._config = model.config
         self._rotary_module: Any = getattr(model.model, "rotary_emb", None)
         self._family = family
         self._backend = backend
         self._num_positions = num_positions
         self._indexes: Iterator[int] = count()
+        self._indexers = IndexerReader(family, backend, self._indexes, recurrent_indexes)
         self._rotaries: dict[str | None, OfPositions] = {}
         self._query_scale: OfBatch | None = None
         if family.scales_far_queries:
@@ -67,6 +76,7 @@ class AttentionReader:
             key_norm=norms[1],
             softcap=module.attn_logit_softcapping if family.has_attention_softcap else None,
             sinks=module.sinks.float() if hasattr(module, "sinks") else None,
+            is_indexed=hasattr(module, "indexer"),
         )
         return Attention(
             projection=self._backend.linear(*parts),
@@ -75,6 +85,9 @@ class AttentionReader:
             has_output_gate=family.has_output_gate,
             query_scale=self._temperature if has_temperature else self._query_scale,
             output_norm=output_norm,
+            indexer=self._indexers.of_groups(module.indexer, heads.rotary)
+            if heads.is_indexed and heads.rotary
+            else None,
         )
 
     def _read_latent(self, module: Any, number: int) -> LatentAttention:
@@ -82,12 +95,13 @@ class AttentionReader:
         plain_size, rotary_size, latent_size = module.qk_nope_head_dim, module.qk_rope_head_dim, module.kv_lora_rank
         # The checkpoint has the rotary part at the end of a query or key, often in adjacent pairs. The ops want it in
         # front, in two halves.
-        is_in_pairs = getattr(self._config, "rope_interleave", True)
+        is_indexed = hasattr(module, "indexer")
+        is_in_pairs = is_indexed or getattr(self._config, "rope_interleave", True)
         rotary = pairs_to_halves(rotary_size) if is_in_pairs else torch.arange(rotary_size)
         key = weights_of(module.kv_a_proj_with_mqa, torch.cat([latent_size + rotary, torch.arange(latent_size)]))
         within_head = torch.cat([plain_size + rotary, torch.arange(plain_size)])
         query_outputs = torch.arange(module.num_heads)[:, None] * len(within_head) + within_head
-        is_low_rank = module.q_proj is None
+        is_low_rank = getattr(module, "q_proj", None) is None
         query = weights_of(module.q_b_proj if is_low_rank else module.q_proj, query_outputs)
 
         expansion = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
@@ -100,7 +114,9 @@ class AttentionReader:
             scale=module.scaling,
             rotary=self._rotary(number),
             latent_size=latent_size,
+            is_indexed=is_indexed,
         )
+        indexer = getattr(module, "indexer", None)  # It is None in a layer that shares an earlier layer's selection.
         return LatentAttention(
             projection=linear(weights_of(module.q_a_proj) if is_low_rank else query, key),
             query_norm=read_norm(module.q_a_layernorm, family) if is_low_rank else None,
@@ -111,6 +127,7 @@ class AttentionReader:
             latent_to_value=linear(Weights(to_value)),
             output=linear(weights_of(module.o_proj)),
             query_scale=self._query_scale,
+            indexer=self._indexers.of_tokens(indexer, heads.rotary) if indexer and heads.rotary else None,
         )
 
     def _qk_norms(self, module: Any) -> list[Norm | None]:

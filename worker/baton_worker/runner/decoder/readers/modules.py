@@ -25,4 +25,5 @@ def pairs_to_halves(size: int) -> Tensor:
 
 
 def read_norm(module: Any, family: Family) -> Norm:
-    return Norm(module.weight.float() + family.norm_offset, getattr(module, family.epsilon_attribute))
+    epsilon, group_size = getattr(module, family.epsilon_attribute), getattr(module, "group_size", None)
+    return Norm(module.weight.float() + family.norm_offset, epsilon, group_size)
