@@ -1,6 +1,7 @@
 """Every use of transformers' private interfaces. Check them all before raising its upper bound in pyproject.toml."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +29,17 @@ def replace_attention(model: PreTrainedModel, implementation: str | None) -> str
     previous: str | None = model.config._attn_implementation
     model.config._attn_implementation = implementation
     return previous
+
+
+@contextmanager
+def eager_experts(model: PreTrainedModel) -> Iterator[None]:
+    """Meanwhile, the model's experts run one by one, so that only one expert's weights are needed at a time."""
+    previous = model.config._experts_implementation
+    model.config._experts_implementation = "eager"
+    try:
+        yield
+    finally:
+        model.config._experts_implementation = previous
 
 
 def has_default_gate(experts: Any) -> bool:

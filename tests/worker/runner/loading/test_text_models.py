@@ -37,6 +37,10 @@ CONFIGS = {
     "qwen3_vl_moe": wrapped(QWEN | EXPERTS | {"moe_intermediate_size": 48}, QWEN_VISION),
     "mistral3": wrapped(MISTRAL4 | {"model_type": "mistral4"}, VISION | {"model_type": "pixtral", "head_dim": 16}),
     "mistral4": MISTRAL4,
+    "llama4": wrapped(
+        checkpoints.CONFIGS["llama4_text"],
+        VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16, "image_size": 28},
+    ),
 }
 # A tensor that each published checkpoint has, and its shape at these sizes.
 PUBLISHED = {
@@ -44,6 +48,7 @@ PUBLISHED = {
     "kimi_k25": ("language_model.model.layers.1.mlp.experts.7.down_proj.weight", (64, 32)),
     "qwen3_vl": ("model.language_model.norm.weight", (64,)),
     "qwen3_vl_moe": ("model.language_model.layers.0.mlp.experts.gate_up_proj", (4, 64, 96)),
+    "llama4": ("language_model.model.layers.0.feed_forward.experts.gate_up_proj", (4, 64, 192)),
     "mistral3": ("language_model.model.norm.weight", (64,)),
 }
 

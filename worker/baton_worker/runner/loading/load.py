@@ -21,6 +21,7 @@ from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading import weights
 from baton_worker.runner.loading.config import UnservableError, describe, servable_config, stable_positions
+from baton_worker.runner.loading.deferred import compute_weights
 from baton_worker.runner.loading.paths import PathChooser
 from baton_worker.runner.loading.startup_check import StartupCheck
 from baton_worker.runner.model_runner import ModelRunner
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class LoadedModel(Struct):
-    """The model as transformers loaded it. With tensor parallelism, it is still on the host and not yet sharded."""
+    """The model as transformers loaded it. With tensor parallelism, it is not yet sharded."""
 
     model: PreTrainedModel
     weights: str  # the fingerprint of the weights
@@ -60,16 +61,19 @@ def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> LoadedModel:
     num_cores = min(torch.get_num_threads(), capacity.core_quota())
     torch.set_num_threads(settings.threads or max(1, int(num_cores / num_sharers)))
 
-    home = device if settings.tensor_parallel == 1 else torch.device("cpu")
     if settings.random_weights:
         log.warning("The weights are random, so the answers are noise")
+        home = device if settings.tensor_parallel == 1 else torch.device("cpu")
         with refusing_failures(config):
             return LoadedModel(*weights.random_model(config, dtype, home), device, dtype, num_positions)
     checkpoint.download_weights()
     files = weights.weight_files(checkpoint.folder)
     log.info("Loading the weights as %s on %s", str(dtype).removeprefix("torch."), device)
     with refusing_failures(config):
-        model = weights.load_model(checkpoint, config, dtype).to(home)
+        model = weights.load_model(checkpoint, files, config, dtype, device)
+        # The CPU's backend packs each matrix straight from its file, and a rank takes only its part of each.
+        if settings.tensor_parallel == 1 and (device.type != "cpu" or hardware.runs_triton(device)):
+            compute_weights(model)
     return LoadedModel(model, weights.fingerprint(files), device, dtype, num_positions)
 
 

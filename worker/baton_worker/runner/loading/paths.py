@@ -23,6 +23,8 @@ from baton_worker.runner.forward.fused_parts import fuse_feed_forwards, fuse_mix
 from baton_worker.runner.forward.general import GeneralForward
 from baton_worker.runner.kv.layout import AttentionLayer, KVLayout, RecurrentLayer
 from baton_worker.runner.loading.config import UnservableError
+from baton_worker.runner.loading.decoder_check import verify_decoder
+from baton_worker.runner.loading.deferred import compute_weights
 from baton_worker.runner.loading.startup_check import StartupCheck
 from baton_worker.runner.loading.trace import trace_layers
 
@@ -76,6 +78,7 @@ class PathChooser(Struct, frozen=True, kw_only=True):
         path = self._path(backend.compile(decoder), *decoder.cached_layers())
         if isinstance(backend, CpuBackend) and path.kernels.attention is not CpuAttention:
             raise NotFusableError("the CPU attention kernel does not support this head size")
+        verify_decoder(self.check, decoder, backend)
         return self._verified(path)
 
     def _plain(self) -> ForwardPath:
@@ -83,6 +86,7 @@ class PathChooser(Struct, frozen=True, kw_only=True):
         model_type = self.model.config.model_type
         if self.is_sharded:
             raise StartupError(f"A {model_type} model cannot be divided among ranks. Leave out --tensor-parallel.")
+        compute_weights(self.model)
         backend = TorchBackend(self.dtype)
         try:
             decoder = read_decoder(self.model, backend, self.num_positions)
@@ -91,6 +95,7 @@ class PathChooser(Struct, frozen=True, kw_only=True):
         forward, layout, kernels = structs.astuple(self._path(backend.compile(decoder), *decoder.cached_layers()))
         if kernels.attention is CpuAttention:  # Plain torch cannot read its order of elements.
             kernels = structs.replace(kernels, attention=ReferenceAttention)
+        verify_decoder(self.check, decoder, backend)
         path = self._verified(ForwardPath(forward, layout, kernels))
         del self.model.model.layers
         return path
@@ -109,6 +114,7 @@ class PathChooser(Struct, frozen=True, kw_only=True):
                 fuse_feed_forwards(self.model, backend, with_mlps=is_cpu and not self._prefers_onednn())
         layout = KVLayout.plan(attention, recurrent, self.block_size, self.dtype)
         kernels = self._kernels(layout)
+        compute_weights(self.model)
         forward = GeneralForward(self.model, layout, None if self.is_sharded else kernels.linear)
         return self._verified(ForwardPath(forward, layout, kernels))
 

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's safetensors into transformers' own model, and fingerprints them."""
+"""Maps a checkpoint's safetensors into transformers' own model, and fingerprints them."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
@@ -15,6 +16,7 @@ from baton_shared.errors import StartupError
 from baton_worker.kernels.cpu.disk import cached_bytes
 from baton_worker.runner import transformers_private
 from baton_worker.runner.loading.config import QuantizedError, describe
+from baton_worker.runner.loading.deferred import DeferredTensor, PlannedTensor, replace_weights
 from baton_worker.runner.loading.text_models import TEXT_MODEL_KEYS, model_class
 
 _QUANTIZED_DTYPES = ("F4", "F6", "F8", "I8")
@@ -36,17 +38,19 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """The text model with its own eager attention, on the host."""
+def load_model(
+    checkpoint: Checkpoint, files: list[Path], config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    """The text model with its own eager attention. Its matrices are deferred, so they take no memory yet."""
     transformers_logging.set_verbosity_error()  # its report would list every tensor of the towers left out
     transformers_logging.disable_progress_bar()
     loaded: Any = model_class(config).from_pretrained(
-        checkpoint.folder,
+        None,
+        state_dict={name: PlannedTensor.of(tensor) for path in files for name, tensor in load_file(path).items()},
         config=config,
         dtype=dtype,
         attn_implementation="eager",
         key_mapping=TEXT_MODEL_KEYS if "text_config" in checkpoint.config else None,
-        use_safetensors=True,
         trust_remote_code=False,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
@@ -58,7 +62,8 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: torch.dt
             f"The weights in {checkpoint.folder} do not match config.json: {unfilled[0]} and {len(unfilled) - 1} more "
             "are missing or of another shape. Use a complete checkpoint of a text-generation model."
         )
-    return model.requires_grad_(False)
+    replace_weights(model.requires_grad_(False), lambda tensor: DeferredTensor.of(tensor, device=device))
+    return model
 
 
 def random_model(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> tuple[PreTrainedModel, str]:

@@ -29,6 +29,7 @@ from baton_worker.runner.device import hardware
 from baton_worker.runner.kv.layout import KVLayout
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading import load
+from baton_worker.runner.loading.deferred import computed, replace_weights
 from baton_worker.runner.loading.startup_check import StartupCheck
 from baton_worker.runner.loading.trace import trace_layers
 from baton_worker.runner.model_runner import ModelRunner
@@ -130,7 +131,8 @@ def _pieces(whole: KVLayout, part: KVLayout, kind: int, size: int) -> list[tuple
 def load_parallel(settings: WorkerSettings, checkpoint: Checkpoint) -> ParallelRunner:
     """Like `load_runner`, for several ranks.
 
-    The start-up check compares with the whole model on the host, so it also checks the sharding.
+    The start-up check compares with the whole model, which rank 0 runs one matrix at a time. So it also checks the
+    sharding.
     """
     size = settings.tensor_parallel
     if sys.platform != "linux":
@@ -143,6 +145,7 @@ def load_parallel(settings: WorkerSettings, checkpoint: Checkpoint) -> ParallelR
     with load.refusing_failures(loaded.model.config), torch.no_grad():
         whole = KVLayout.plan(*trace_layers(loaded.model, loaded.num_positions), settings.block_size, loaded.dtype)
         check = StartupCheck(loaded.model, settings.block_size, loaded.num_positions)
+    check.move(torch.device("cpu"))  # Unpickling must not put anything on rank 0's device.
     shard(loaded.model, 0, size)
     is_by_heads = any(name.endswith("k_proj") and style == "colwise" for name, style in loaded.model.tp_plan.items())
     if is_by_heads and (odd := {place.shape[1] for place in whole.attention if place.shape[1] % size}):
@@ -171,7 +174,7 @@ def _join(loaded: load.LoadedModel, setup: _RankSetup) -> ModelRunner:
         device_id=loaded.device if is_gpu else None,
     )
     with load.refusing_failures(loaded.model.config), torch.no_grad():
-        loaded.model.to(loaded.device)
+        replace_weights(loaded.model, lambda tensor: computed(tensor).to(loaded.device))
     setup.check.move(loaded.device)
     return load.build_runner(loaded, setup.check, settings)
 

@@ -36,28 +36,29 @@ def shard(model: PreTrainedModel, rank: int, size: int) -> None:
 
 
 def _shard_module(name: str, module: Any, style: str, rank: int, size: int) -> None:
-    def keep_part(parameter: Tensor | None, dim: int) -> None:
-        if parameter is not None:
+    def keep_part(attribute: str, dim: int) -> None:
+        if (parameter := getattr(module, attribute)) is not None:
             if parameter.shape[dim] % size:
                 raise UnshardableError(size, f"{name} has a side of {parameter.shape[dim]}")
-            parameter.data = parameter.chunk(size, dim)[rank].clone(memory_format=torch.contiguous_format)
+            part = parameter.chunk(size, dim)[rank].clone(memory_format=torch.contiguous_format)
+            setattr(module, attribute, nn.Parameter(part, requires_grad=False))
 
     is_linear = isinstance(module, nn.Linear)
     if is_linear and style in ("colwise", "colwise_gather_output"):
-        keep_part(module.weight, 0)
-        keep_part(module.bias, 0)
+        keep_part("weight", 0)
+        keep_part("bias", 0)
         if style == "colwise_gather_output":
             module.register_forward_hook(_gather)
     elif is_linear and style in ("rowwise", "rowwise_split_input"):
-        keep_part(module.weight, 1)
+        keep_part("weight", 1)
         if rank:
             module.register_parameter("bias", None)  # the ranks' outputs are summed, so only rank 0 adds the bias
         if style == "rowwise_split_input":
             module.register_forward_pre_hook(lambda _, inputs: inputs[0].chunk(size, -1)[rank])
         module.register_forward_hook(_sum)
     elif style == _EXPERTS and transformers_private.supports_expert_parallelism(module):
-        for parameter in module.parameters(recurse=False):
-            keep_part(parameter, 0)
+        for attribute in dict(module.named_parameters(recurse=False)):
+            keep_part(attribute, 0)
         module.num_experts //= size
         transformers_private.enable_expert_parallelism(module)
         module.register_forward_pre_hook(partial(_route_here, rank * module.num_experts))
