@@ -15,11 +15,10 @@ from baton_worker.runner.backends.cpu import RecordedForward
 from baton_worker.runner.decoder.families import FAMILIES
 from baton_worker.runner.loading import paths, weights
 from tests import checkpoints
-from tests.checkpoints import DENSE
+from tests.checkpoints import COMMON, DENSE
 from tests.steps import load
 
 DTYPES = ["float32", "bfloat16"]
-LLAMA4 = DENSE | {"num_local_experts": 2, "intermediate_size_mlp": 96, "num_hidden_layers": 4}
 
 
 @pytest.fixture
@@ -45,7 +44,7 @@ def refusal(folder, **settings):
         ({}, "transformers does not define it"),
         ({"model_type": "t5"}, "not a decoder-only"),
         ({"model_type": "bloom"}, "AttentionInterface"),
-        ({"model_type": "llama4_text"}, "chunked_attention"),
+        ({"model_type": "smollm3", "num_hidden_layers": 1, "layer_types": ["chunked_attention"]}, "chunked_attention"),
         ({"model_type": "paligemma"}, "multimodal"),
         ({"model_type": "llama", "hidden_size": "wide"}, "hidden_size"),
     ],
@@ -73,8 +72,7 @@ def test_a_recurrent_model_that_cannot_resume_is_refused_naming_those_that_can(a
 @pytest.mark.parametrize(
     ("architecture", "config", "cause"),
     [
-        # It scales queries by their index in the batch, which changes nothing for the first 8,191 tokens.
-        ("llama4_text", LLAMA4 | {"layer_types": ["full_attention"] * 4}, "positions from its cache's length"),
+        ("opt", COMMON | {"ffn_dim": 96, "word_embed_proj_dim": 64}, "positions from its cache's length"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor a sliding window"),
         ("stablelm", DENSE, "failed the start-up check"),
     ],
