@@ -81,12 +81,13 @@ class Worker:
         # These modules import torch.
         from baton_worker.runner.device.cores import SharedCores, count_cores
         from baton_worker.runner.loading.load import load_runner
+        from baton_worker.runner.model_runner import ModelRunner
         from baton_worker.runner.parallel.ranks import load_parallel
 
-        load = load_parallel if self._settings.tensor_parallel > 1 else load_runner
         num_cores = count_cores(core_quota())
+        load = load_parallel if self._settings.tensor_parallel > 1 else load_runner
         runner = load(self._settings, self._checkpoint)
-        if path := os.environ.get(CORES_VARIABLE):
+        if isinstance(runner, ModelRunner) and (path := os.environ.get(CORES_VARIABLE)):
             runner.claim_cores = SharedCores(path, num_cores).step
         runner.sampler.keep_to(self._renderer.tokenizer)
         return runner

@@ -81,7 +81,7 @@ async def _run_fleet(values: dict[str, Any], gpus: Gpus | None, launched: float)
         socket = str(scratch / "up.sock")
         # Children get every setting as a variable, and the file must not fill in those that are left unset.
         os.environ.update({SOCKET_VARIABLE: socket, "BATON_CONFIG": ""})
-        if not gpus and "threads" not in values and values.get("tensor_parallel", 1) == 1:
+        if not gpus and "threads" not in values:
             os.environ[CORES_VARIABLE] = str(scratch / "cores")
         with closing(await asyncio.start_unix_server(fleet.accept_scale_request, socket)):
             await _serve(fleet, others, plan.router, stop_requests, launched)
