@@ -71,6 +71,10 @@ _STREAMS = _DELTA | _MROPE | _layers(_LINEAR, "indexed_attention", _LINEAR, "ind
 _STREAMS |= {"indexer_budget": WINDOW, "indexer_compress_ratio": 4, "indexer_n_heads": 12, "indexer_head_dim": 32}
 _NGRAMS = {"ple_layer_ids": [3], "heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 2}
 _STREAMS_AND_NGRAMS = _STREAMS | EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 32}
+BLOCK_INDEXED = DENSE | _layers("indexed_attention", _FULL, "indexed_attention") | {"num_local_experts": 8}
+BLOCK_INDEXED |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "dense_intermediate_size": 64, "swiglu_limit": 2.0}
+BLOCK_INDEXED |= {"index_n_heads": 2, "index_head_dim": 32, "index_block_size": 8, "index_topk_blocks": 5}
+BLOCK_INDEXED |= {"intermediate_size": 32, "shared_intermediate_size": 32}
 _CHUNKED = DENSE | {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1], "attention_chunk_size": WINDOW}
 _CHUNKED |= {"floor_scale": 16, "moe_layers": [0, 2], "num_local_experts": 4, "num_experts_per_tok": 2}
 _CHUNKED |= {"intermediate_size_mlp": 64}
@@ -96,6 +100,7 @@ CONFIGS = {
     "glm_moe_dsa": _INDEXED | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]},
     "qwen4_text": _STREAMS,
     "qwen4_moe_text": _STREAMS_AND_NGRAMS,
+    "minimax_m3_vl_text": BLOCK_INDEXED,
     "ministral3": DENSE | {"rope_parameters": _FAR_QUERIES},
     "phi3": DENSE,
     "gpt2": COMMON,

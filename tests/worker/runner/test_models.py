@@ -58,6 +58,7 @@ def test_the_checkpoint_would_show_a_wrong_block(folder):
         ("llama4_text", "floor_scale"),
         ("deepseek_v32", "index_topk"),
         ("glm_moe_dsa", "index_topk"),
+        ("minimax_m3_vl_text", "index_topk_blocks"),
         ("qwen4_text", "indexer_budget"),
         ("qwen4_moe_text", "indexer_budget"),
     ],
@@ -230,6 +231,23 @@ def test_a_block_holds_the_keys_and_values_of_transformers_and_then_zeros(tmp_pa
     assert not block[..., 7:, :].any()
     with pytest.raises(ValueError, match="bytes"):
         runner.write_block(0, sequence.blocks[0][0], b"short")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"], ids=["kernels", "plain torch"])
+def test_indexed_attention_does_not_read_the_tokens_that_it_leaves_out(tmp_path, dtype):
+    only_latest = {"layer_types": ["indexed_attention"] * 3, "index_local_blocks": 5}
+    runner = load(checkpoints.build("minimax_m3_vl_text", tmp_path, **only_latest), dtype=dtype)
+    sequence = Sequence(Pool(runner), random_tokens(110))
+    runner.run(Step([], [sequence.advance(100)]))
+    for block in range(3):
+        runner.write_block(0, sequence.blocks[0][block], b"\xff" * runner.block_bytes(0))
+
+    [result] = runner.run(Step([], [sequence.advance(10)]))
+
+    expected = expected_scores(tmp_path, sequence.token_ids)[100:]
+    np.testing.assert_allclose(
+        [each.chosen for each in result.scores], expected, atol=2e-4 if dtype == "float32" else 0.05
+    )
 
 
 def test_untouched_pages_cost_no_memory(tmp_path):

@@ -11,7 +11,9 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from baton_worker.kernels.cpu import target
+from baton_worker.runner.backends import cpu
 from baton_worker.runner.backends.cpu import CpuBackend, RecordedForward
+from baton_worker.runner.backends.reference import TorchForward
 from baton_worker.runner.decoder import read
 from baton_worker.runner.decoder.families import FAMILIES, MLP_FAMILIES
 from baton_worker.runner.decoder.interface import NotFusableError
@@ -20,6 +22,8 @@ from baton_worker.runner.decoder.specs import Norm
 from baton_worker.runner.forward.batch import ForwardBatch
 from baton_worker.runner.forward.fused_parts import FusedFeedForward, FusedMixer
 from baton_worker.runner.forward.general import GeneralForward
+from baton_worker.runner.loading import paths
+from baton_worker.runner.loading.config import UnservableError
 from tests import checkpoints, steps
 from tests.worker.kernels.shapes import SHAPES
 from tests.worker.runner.loading.test_text_models import CONFIGS as MULTIMODAL
@@ -52,6 +56,9 @@ DECODERS = {
     ),
     **{name: (name, {}) for name in ("deepseek_v32", "glm_moe_dsa", "qwen4_text", "qwen4_moe_text")},
     "an index with more heads than one pass takes": ("deepseek_v32", {"index_n_heads": 64, "index_topk": 131}),
+    "minimax": ("minimax_m3_vl_text", {}),
+    "two local blocks": ("minimax_m3_vl_text", {"index_local_blocks": 2, "index_block_size": 7}),
+    "only local blocks": ("minimax_m3_vl_text", {"index_local_blocks": 3, "index_topk_blocks": 3}),
     "groups that cross blocks": ("qwen4_text", {"indexer_budget": 33, "indexer_compress_ratio": 3, "hc_count": 3}),
     "groups of one token": ("qwen4_text", {"indexer_compress_ratio": 1}),
     "n-grams in the first layer": (
@@ -108,6 +115,35 @@ def test_listed_families_are_fused_and_give_transformers_logits(tmp_path, name):
         assert relative_error(logits_in_pieces(runner, token_ids, piece), exact) < 1e-4
 
 
+ONLY_FUSED = [name for name, (each, _) in DECODERS.items() if each in FAMILIES and not FAMILIES[each].has_general_path]
+
+
+@pytest.mark.parametrize("name", ONLY_FUSED)
+def test_a_family_without_a_general_path_runs_on_plain_torch_where_the_kernels_refuse(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(cpu, "LANES", 1000)  # No width is a multiple of this.
+    architecture, changes = DECODERS[name]
+    folder, token_ids = checkpoints.build(architecture, tmp_path, **changes), steps.random_tokens(200)
+    runner = steps.load(folder)
+    assert isinstance(runner._forward, TorchForward)
+    assert relative_error(logits_in_pieces(runner, token_ids, 67), checkpoints.logits(folder, token_ids)) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["llama4_text", "glm_moe_dsa", "qwen4_moe_text", "minimax_m3_vl_text"])
+def test_a_family_without_a_general_path_is_served_in_float16_and_where_onednn_is_faster(
+    tmp_path, monkeypatch, architecture
+):
+    monkeypatch.setattr(paths, "prefers_onednn", lambda dtype: True)
+    folder, token_ids = checkpoints.build(architecture, tmp_path), steps.random_tokens(100)
+    assert isinstance(steps.load(folder, dtype="bfloat16")._forward, RecordedForward)
+    (scores,) = steps.score_together(steps.load(folder, dtype="float16"), [token_ids])
+    assert np.median(np.abs(scores - steps.expected_scores(folder, token_ids))) < 0.02
+
+
+def test_an_index_that_no_backend_computes_is_refused(tmp_path):
+    with pytest.raises(UnservableError, match="index_local_blocks is not between 1 and"):
+        steps.load(checkpoints.build("minimax_m3_vl_text", tmp_path, index_local_blocks=0))
+
+
 def test_every_listed_family_is_compared_with_transformers():
     assert {WRAPPED_FAMILIES.get(architecture, architecture) for architecture, _ in DECODERS.values()} == set(FAMILIES)
 
@@ -133,6 +169,7 @@ def test_every_listed_mlp_gives_the_output_of_transformers_class():
         setattr(module, family.down_projection, torch.nn.Linear(48, 32))
         if family.activation:
             setattr(module, family.activation, ACT2FN["silu"])
+        module.swiglu_alpha, module.swiglu_limit = 1.702, 7.0
         hidden = 10 * torch.randn(1, 5, 32)
         fused = FusedFeedForward(backend.compile_part(read_mlp(module.requires_grad_(False), backend)))
         assert torch.allclose(fused(hidden), module(hidden), rtol=1e-4, atol=1e-4), mlp_class

@@ -316,7 +316,7 @@ class Merge(NamedTuple):
 class Select(NamedTuple):
     """For each query of the batch, list the positions that an `Index` selects, in ascending order.
 
-    The batch's `partials` have room for `max_tasks` rows of scores, each as long as a row of its block tables.
+    The batch's `partials` have a row of scores for each task and selection, as long as a row of its block tables.
     """
 
     batch: Cell
@@ -331,8 +331,10 @@ class Select(NamedTuple):
     weight_stride: int
     budget: int
     group_size: int
-    selection: Ints
-    selection_stride: int
+    num_recent: int
+    is_per_head: int
+    selection: Ints  # [num_tokens, num_heads if `is_per_head` or else 1, max_selected]
+    max_selected: int
     max_tasks: int
 
 
@@ -346,7 +348,8 @@ class AttendSelected(NamedTuple):
     pages: Pages
     page_stride: int
     selection: Ints
-    selection_stride: int
+    token_stride: int
+    head_stride: int  # 0 if all KV heads share a selection
     scratch_tables: Ints  # [max_tasks, num_blocks]
     num_blocks: int
     max_tasks: int

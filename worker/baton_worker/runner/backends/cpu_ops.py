@@ -155,7 +155,8 @@ class RecordedOps:
         self._rotate(query, key[:, :0], index.head_size, index.query_rotary, index.query_norm)
         self._rotate(query[:, :0], key, index.head_size, index.key_rotary)
         assert step.store
-        step.selection = step.selection or RecordedSelection(step.store, index, self._buffers.capacity)
+        num_heads = query.shape[1] // index.head_size
+        step.selection = step.selection or RecordedSelection(step.store, index, num_heads, self._buffers.capacity)
         self.recorded += step.selection.select(query, key, weights, index, is_wanted_only=self._is_in_last_mixer)
 
     def attend_selected(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:

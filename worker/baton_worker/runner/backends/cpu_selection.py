@@ -1,11 +1,10 @@
 """Records indexed attention as ops of the CPU kernels, and plans it for each step.
 
-A token that its index cannot yet deny anything is a *near* token, and takes the ordinary attention kernel. Only the
-*far* tokens have their keys scored, and attend to a selection.
+A *near* token is so close to the start that an index would select all that it sees, so it takes the ordinary kernel.
+Only the other, *far* tokens score their keys and attend to a selection.
 """
 
 import os
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -35,10 +34,12 @@ class _Plan(NamedTuple):
 class RecordedSelection:
     """The selection of a model's indexes, which all have the same budget and groups as `index`."""
 
-    def __init__(self, store: BlockStore, index: Index, capacity: int) -> None:
+    def __init__(self, store: BlockStore, index: Index, num_heads: int, capacity: int) -> None:
         self._store = store
         self._index = index
-        self._positions = torch.empty(capacity, index.max_selected, dtype=torch.int32)
+        self._positions = torch.empty(
+            capacity, num_heads if index.is_per_head else 1, index.max_selected, dtype=torch.int32
+        )
         self._plans: dict[_Plan, tuple[Cell, Tensor]] = {}
         self._scratch: dict[torch.Size, Tensor] = {}
 
@@ -59,8 +60,10 @@ class RecordedSelection:
             weight_stride=0 if weights is None else weights.stride(0),
             budget=self._index.budget,
             group_size=self._index.group_size,
+            num_recent=self._index.num_recent,
+            is_per_head=self._index.is_per_head,
             selection=self._positions,
-            selection_stride=self._positions.stride(0),
+            max_selected=self._index.max_selected,
             max_tasks=_MAX_TASKS,
         )
         return [write_op(batch, pages, key, None), select]
@@ -75,7 +78,9 @@ class RecordedSelection:
         attend, merge = attend_ops(far, scratch, query, heads.scale, heads.softcap, heads.sinks, result)
         on_scratch = Cell()
         on_scratch.set(attend)
-        tables, selection = torch.arange(len(scratch), dtype=torch.int32), (self._positions, self._positions.stride(0))
+        tables = torch.arange(len(scratch), dtype=torch.int32)
+        by_head = self._positions.expand(-1, heads.num_kv_heads, -1)
+        selection = by_head, by_head.stride(0), by_head.stride(1)
         return [
             write_op(near, pages, key, value),
             *attend_ops(near, pages, query, heads.scale, heads.softcap, heads.sinks, result),
@@ -88,16 +93,12 @@ class RecordedSelection:
         for plan, (cell, pages) in self._plans.items():
             tokens = wanted if plan.is_wanted_only and wanted is not None else range(len(is_far))
             queries, spans = [token for token in tokens if is_far[token] == plan.is_far], batch.spans[plan.column]
-            num_selected: Callable[[int], int] | None = self._num_selected if plan.is_far else None
-            tiled = plan_batch(spans, pages, queries, num_selected)
+            tiled = plan_batch(spans, pages, queries, self._index.num_selected if plan.is_far else None)
             if plan.result_shape:
                 cell.set(with_partials(tiled, *plan.result_shape))
             else:
-                shape = min(len(queries), _MAX_TASKS), tiled.table_stride * pages.shape[3]
+                shape = min(len(queries), _MAX_TASKS), self._positions.shape[1], tiled.table_stride * pages.shape[3]
                 cell.set(tiled._replace(partials=torch.empty(shape, dtype=torch.float32)))
-
-    def _num_selected(self, position: int) -> int:
-        return self._index.budget + (position + 1) % self._index.group_size
 
     def _batch(
         self, index: int, is_wanted_only: bool, is_far: bool, result_shape: tuple[int, int] | None

@@ -183,7 +183,16 @@ class TorchOps:
         plan.write(pages, self._rotated(key, index.head_size, None, index.key_rotary).to(pages.dtype), None)
         query = self._rotated(query, index.head_size, index.query_norm, index.query_rotary).to(self._exact)
         spans = self._batch.spans[place.kind, place.column]
-        self._selection = selection.select(spans, pages, query, weights, index.budget, index.group_size)
+        self._selection = selection.select(
+            spans,
+            pages,
+            query,
+            weights,
+            budget=index.budget,
+            group_size=index.group_size,
+            num_recent=index.num_recent,
+            is_per_head=index.is_per_head,
+        )
 
     def attend_selected(self, query: Tensor, key: Tensor, value: Tensor | None, heads: Heads) -> Tensor:
         place, pages, _ = self._batch.paged_layer(heads.index)

@@ -137,6 +137,9 @@ FAMILIES = {
     # Indexed attention
     "deepseek_v32": structs.replace(_DEEPSEEK, has_general_path=False),
     "glm_moe_dsa": structs.replace(_DEEPSEEK, index_turns_pairs=True, has_general_path=False),
+    "minimax_m3_vl_text": Family(
+        norm_offset=1.0, epsilon_attribute="eps", has_sigmoid_router=True, has_general_path=False
+    ),
     "qwen4_text": _QWEN_STREAMS,
     "qwen4_moe_text": _QWEN_STREAMS,
     # Recurrent hybrids
@@ -163,6 +166,7 @@ class MlpFamily(Struct, frozen=True):
     gate_up_projections: tuple[str, ...]
     down_projection: str
     activation: str | None  # None if the class always uses SiLU
+    is_clamped: bool = False  # It has gpt-oss's gate instead, with `swiglu_alpha` and `swiglu_limit`.
 
 
 _LIKE_LLAMA_MLP = """
@@ -182,6 +186,7 @@ _LIKE_LLAMA_MLP = """
 MLP_FAMILIES = {
     **dict.fromkeys(_LIKE_LLAMA_MLP.split(), MlpFamily(("gate_proj", "up_proj"), "down_proj", "act_fn")),
     "Llama4TextMLP": MlpFamily(("gate_proj", "up_proj"), "down_proj", "activation_fn"),
+    "MiniMaxM3VLDenseMLP": MlpFamily(("gate_up_proj",), "down_proj", None, is_clamped=True),
     "Phi3MLP": MlpFamily(("gate_up_proj",), "down_proj", "activation_fn"),
     **dict.fromkeys(("Lfm2MLP", "Lfm2MoeMLP", "Lfm3MLP"), MlpFamily(("w1", "w3"), "w2", None)),
     **dict.fromkeys(

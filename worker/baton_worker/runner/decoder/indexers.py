@@ -20,14 +20,14 @@ class TokenIndexer(Struct, frozen=True):
 
 
 class GroupIndexer(Struct, frozen=True):
-    """Qwen4's, which selects groups of tokens by the mean of their keys.
+    """Selects groups of tokens: MiniMax's by their best key, and Qwen4's by the mean of their keys.
 
-    Every token caches the mean of the keys that end with its own. That is a convolution, so the keys of an unfinished
-    group wait in a recurrent state, and nothing in the cache depends on a later token.
+    For the mean, every token caches that of the keys which end with its own. That is a convolution, so the keys of an
+    unfinished group wait in a recurrent state, and nothing in the cache depends on a later token.
     """
 
     projection: Linear  # It gives the query and then the key.
-    mean: Convolution | None  # None if a group is one token
+    mean: Convolution | None
     index: Index
 
     def __call__(self, ops: Ops, source: Tensor) -> None:

@@ -68,15 +68,19 @@ class Heads(Struct, frozen=True, kw_only=True):
 class Index(Struct, frozen=True, kw_only=True):
     """Selects the tokens that indexed attention reads. It caches one small key for each token.
 
-    A key's score is the sum over the query's heads of `weight * relu(query @ key)`. Tokens are selected in whole
-    groups, each scored by the key of its last token. The best groups fill the budget, and earlier groups win ties.
-    If the query's own group is unfinished, its tokens are added.
+    Tokens are selected in whole groups. The best groups fill the budget, and earlier groups win ties. A query's *tail*
+    is selected outside the budget: all that follows the last whole group before its `num_recent` latest tokens.
+
+    A group's score is the sum over the query's heads of `weight * relu(query @ key)`, with the key of its last token.
+    If `is_per_head`, each head instead selects for one KV head, by the largest `query @ key` in a group.
     """
 
     index: int  # Its keys' place among the model's attention layers.
     head_size: int
     budget: int  # in tokens
     group_size: int = 1
+    num_recent: int = 0
+    is_per_head: bool = False
     query_norm: Norm | None = None  # It applies to each head. The norms come before the rotary embeddings.
     key_norm: Norm
     key_bias: Tensor | None = None  # If this is set, `key_norm` is a layer norm, which first subtracts the mean.
@@ -86,7 +90,11 @@ class Index(Struct, frozen=True, kw_only=True):
     @property
     def max_selected(self) -> int:
         """A token that has no more than this many tokens to choose from, itself included, attends to them all."""
-        return self.budget + self.group_size - 1
+        return self.budget + self.num_recent + self.group_size - 1
+
+    def num_selected(self, position: int) -> int:
+        """For a token that has more than `max_selected` to choose from."""
+        return self.budget + self.num_recent + (position + 1 - self.num_recent) % self.group_size
 
 
 class Convolution(Struct, frozen=True):

@@ -61,7 +61,7 @@ class NGramEmbedding(Struct, frozen=True, eq=False, kw_only=True):
         recent[:, 1:] *= (recent[:, 1:] != 0).cumprod(dim=1)
         terms = [(recent[:, back] + self.end_of_text_id) * factor for back, factor in enumerate(self.multipliers)]
         hashes = torch.stack(list(accumulate(terms, torch.bitwise_xor))[1:], dim=1)
-        return self.table[hashes[..., None] % self.sizes + self.offsets].flatten(1)
+        return self.table[hashes[..., None] % self.sizes + self.offsets].flatten(1).to(batch.store.layout.dtype)
 
 
 class NGramMemory(Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from baton_worker.kernels.cpu.source.language import (
     reader,
     scratch,
 )
-from baton_worker.kernels.cpu.source.product import multiply
+from baton_worker.kernels.cpu.source.product import Strided, multiply
 from baton_worker.kernels.cpu.source.vectors import load, maximum, spread, store
 
 _PASS_HEADS = 36
@@ -35,25 +35,22 @@ def count_select(op: Select, num_threads: int) -> int:
 @function
 def select(op: Select, task: int, num_tasks: int, num_threads: int) -> None:
     batch = read_batch(op.batch)
-    scores = batch.partials + task * batch.table_stride * op.block_size
+    num_selections, stride = op.num_heads if op.is_per_head else 1, batch.table_stride * op.block_size
+    scores = batch.partials + task * num_selections * stride
     for query in range(task, batch.num_queries, num_tasks):
         token = batch.entries[batch.query_entries[batch.query_offsets[query]]]
-        num_groups, num_unfinished = divmod(batch.positions[token] + 1, op.group_size)
-        _score(op, batch.tables + batch.spans[token] * batch.table_stride, token, num_groups * op.group_size, scores)
-
-        # A group's score is that of its last token. Its rank is an integer that sorts as the score does.
-        ranks = as_ints(scores)
-        for group in range(num_groups):
-            bits = ranks[(group + 1) * op.group_size - 1]
-            ranks[group] = bits ^ (bits >> 31 & 0x7FFFFFFF)
-        selection = op.selection + token * op.selection_stride
-        _list_best(op, ranks, num_groups, selection)
-        for index in range(num_unfinished):
-            selection[op.budget + index] = num_groups * op.group_size + index
+        num_groups = (batch.positions[token] + 1 - op.num_recent) // op.group_size
+        tail = num_groups * op.group_size
+        _score(op, batch.tables + batch.spans[token] * batch.table_stride, token, tail, (scores, stride))
+        for number in range(num_selections):
+            selection = op.selection + (token * num_selections + number) * op.max_selected
+            _list_best(op, _rank(op, scores + number * stride, num_groups), num_groups, selection)
+            for position in range(tail, batch.positions[token] + 1):
+                selection[op.budget + position - tail] = position
 
 
 @inline
-def _score(op: Select, table: Pointer, token: int, num_keys: int, scores: Pointer) -> None:
+def _score(op: Select, table: Pointer, token: int, num_keys: int, scores: Strided) -> None:
     queries, products = as_operands(_queries()), _products()
     for first in range(0, op.num_heads, _PASS_HEADS):
         num_heads = min(_PASS_HEADS, op.num_heads - first)
@@ -63,14 +60,34 @@ def _score(op: Select, table: Pointer, token: int, num_keys: int, scores: Pointe
             keys = op.pages + table[key // op.block_size] * op.page_stride
             following = op.pages + table[min(key + op.block_size, num_keys - 1) // op.block_size] * op.page_stride
             num_strips = ceil_div(min(op.block_size, num_keys - key), LANES)
-            result, shape = (products, _PRODUCT_STRIDE), (num_heads, num_strips, op.head_size)
+            result = (
+                (scores[0] + (first * scores[1] + key), scores[1]) if op.is_per_head else (products, _PRODUCT_STRIDE)
+            )
+            shape = num_heads, num_strips, op.head_size
             multiply((queries, op.head_size), (keys, op.head_size * LANES), result, shape, False, following)
+            if op.is_per_head:
+                continue
             for at in range(0, num_strips * LANES, LANES):
-                sums = load(scores + (key + at)) if first else spread(0.0)
+                sums = load(scores[0] + (key + at)) if first else spread(0.0)
                 for head in range(num_heads):
                     weight = weights[head] if is_given(op.weights) else 1.0
                     sums += maximum(load(products + (head * _PRODUCT_STRIDE + at)), 0.0) * weight
-                store(scores + (key + at), sums)
+                store(scores[0] + (key + at), sums)
+
+
+@inline
+def _rank(op: Select, scores: Pointer, num_groups: int) -> Pointer:
+    """Overwrite the tokens' scores with an integer for each group, which sorts as the group's score does."""
+    ranks = as_ints(scores)
+    for group in range(num_groups):
+        last = (group + 1) * op.group_size - 1
+        if op.is_per_head:
+            top = scores[last]
+            for token in range(group * op.group_size, last):
+                top = max(top, scores[token])
+            scores[last] = top
+        ranks[group] = ranks[last] ^ (ranks[last] >> 31 & 0x7FFFFFFF)
+    return ranks
 
 
 @inline
@@ -114,9 +131,10 @@ def attend_selected(op: AttendSelected, task: int, num_tasks: int, num_threads: 
         tile = batch.tiles + index * 4
         token, within_page = batch.entries[tile[0]], head * size * attend.head_size
         table = batch.tables + batch.spans[token] * batch.table_stride
+        selection = op.selection + (token * op.token_stride + head * op.head_stride)
         # A product reads both halves of a bfloat16 pair, so an odd last token is copied into both.
         for place in range(tile[2], ceil_div(tile[3], pair) * pair):
-            position = op.selection[token * op.selection_stride + min(place, tile[3] - 1)]
+            position = selection[min(place, tile[3] - 1)]
             source = op.pages + (table[position // size] * op.page_stride + within_page)
             target = attend.pages + (scratch_table[place // size] * attend.page_stride + within_page)
             _copy_token(attend, source, position % size, target, place % size)

@@ -76,7 +76,7 @@ class AttentionReader:
             key_norm=norms[1],
             softcap=module.attn_logit_softcapping if family.has_attention_softcap else None,
             sinks=module.sinks.float() if hasattr(module, "sinks") else None,
-            is_indexed=hasattr(module, "indexer"),
+            is_indexed=getattr(module, "indexer", None) is not None,
         )
         return Attention(
             projection=self._backend.linear(*parts),

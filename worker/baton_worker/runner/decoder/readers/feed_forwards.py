@@ -43,14 +43,17 @@ def read_feed_forwards(module: Any, family: Family, backend: Backend, output_nor
     return [routed] if shared is None else [routed, read_mlp(shared, backend)]
 
 
-def read_mlp(module: nn.Module, backend: Backend) -> Mlp:
+def read_mlp(module: Any, backend: Backend) -> Mlp:
     """Raises `NotFusableError` unless the module is a listed MLP, with plain linear layers and a known activation."""
     family: MlpFamily | None = MLP_FAMILIES.get(type(module).__name__)
     names = (*family.gate_up_projections, family.down_projection) if family else ()
     linears = [getattr(module, name, None) for name in names]
     if family is None or any(type(linear) is not nn.Linear for linear in linears):
         raise NotFusableError(f"there is no kernel for {type(module).__name__}")
-    activation = _activation(getattr(module, family.activation, None) if family.activation else nn.functional.silu)
+    if family.is_clamped:
+        activation = _clamped(module.swiglu_alpha, module.swiglu_limit)
+    else:
+        activation = _activation(getattr(module, family.activation, None) if family.activation else nn.functional.silu)
     *gate_up, down = map(weights_of, linears)
     return Mlp(backend.linear(*gate_up, gated=True), backend.linear(down), activation)
 
@@ -63,7 +66,9 @@ def read_experts(module: Any, backend: Backend) -> Experts:
     if not getattr(module, "has_gate", False) or module.has_post_expert_norm:
         raise NotFusableError(f"there is no kernel for {type(module).__name__}")
     if type(module).__name__ == "GptOssExperts":
-        activation = Activation(linear=module.alpha, limit=module.limit, up_offset=1.0)
+        activation = _clamped(module.alpha, module.limit)
+    elif type(module).__name__ == "MiniMaxM3VLExperts":
+        activation = _clamped(module.swiglu_alpha, module.swiglu_limit)
     elif has_default_gate(module):
         activation = _activation(module.act_fn)
     else:
@@ -89,8 +94,13 @@ def _read_routing(mixture: Any, router: Any, family: Family) -> Routing:
         top_groups=getattr(router, "topk_group", 1),
         normalizes=getattr(router, "norm_topk_prob", not family.weights_expert_inputs),
         epsilon=family.router_epsilon,
-        scale=getattr(router, "routed_scaling_factor", 1.0),
+        scale=getattr(router, "routed_scaling_factor", getattr(mixture, "routed_scaling_factor", 1.0)),
     )
+
+
+def _clamped(alpha: float, limit: float) -> Activation:
+    """gpt-oss's gate."""
+    return Activation(linear=alpha, limit=limit, up_offset=1.0)
 
 
 def _activation(function: object) -> Activation:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton_worker.runner.decoder.families import Family
 from baton_worker.runner.decoder.indexers import GroupIndexer, TokenIndexer
-from baton_worker.runner.decoder.interface import Backend
+from baton_worker.runner.decoder.interface import Backend, NotFusableError
 from baton_worker.runner.decoder.readers.modules import pairs_to_halves, read_norm, weights_of
 from baton_worker.runner.decoder.specs import Convolution, Index, Norm, OfPositions
 
@@ -50,6 +50,35 @@ class IndexerReader:
         )
 
     def of_groups(self, module: Any, rotary: OfPositions) -> GroupIndexer:
+        return (
+            self._by_mean_key(module, rotary)
+            if hasattr(module, "compress_ratio")
+            else self._by_best_key(module, rotary)
+        )
+
+    def _by_best_key(self, module: Any, rotary: OfPositions) -> GroupIndexer:
+        """MiniMax calls the groups blocks. Its local blocks, the query's own among them, count towards its budget."""
+        if not 0 < module.local_blocks <= module.topk_blocks:
+            raise NotFusableError("its index_local_blocks is not between 1 and index_topk_blocks")
+        if module.num_heads != module.config.num_key_value_heads:
+            raise NotFusableError("its index does not have one head for each KV head")
+        if rotary(module.q_proj.weight.new_zeros(1, dtype=torch.int64)).shape[1] > module.head_dim:
+            raise NotFusableError("its rotary embedding is wider than its index's heads")
+        index = Index(
+            index=next(self._indexes),
+            head_size=module.head_dim,
+            budget=(module.topk_blocks - module.local_blocks) * module.block_size,
+            group_size=module.block_size,
+            num_recent=(module.local_blocks - 1) * module.block_size + 1,
+            is_per_head=True,
+            query_norm=read_norm(module.q_norm, self._family),
+            key_norm=read_norm(module.k_norm, self._family),
+            query_rotary=rotary,
+            key_rotary=rotary,
+        )
+        return GroupIndexer(self._backend.linear(weights_of(module.q_proj), weights_of(module.k_proj)), None, index)
+
+    def _by_mean_key(self, module: Any, rotary: OfPositions) -> GroupIndexer:
         """A group's key has the rotary embedding of the group's first token."""
         size, mean = module.compress_ratio, None
         key_norm = read_norm(module.k_layernorm, self._family)
