@@ -49,3 +49,14 @@ def test_conversions_give_what_they_give_on_ordinary_tensors():
     assert torch.equal(planned[1], convert(parts)[1])
     with pytest.raises(RuntimeError, match="must match"):
         torch.stack([PlannedTensor.of(parts[0]), PlannedTensor.of(parts[1][:1])])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_are_looked_up_without_computing_the_table(axis, monkeypatch):
+    parts, rows = list(torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0))), torch.tensor([[3, 0], [1, 3]])
+    table = DeferredTensor.of(torch.cat([PlannedTensor.of(part) for part in parts], axis), torch.float64)
+    monkeypatch.setattr(deferred, "_copy", lambda *_: pytest.fail("The table was computed."))
+    rows *= len(table) // 4
+    expected = torch.cat(parts, axis).double()[rows]
+    assert torch.equal(table[rows], expected)
+    assert torch.equal(torch.nn.functional.embedding(rows, table), expected)

@@ -5,6 +5,7 @@ and joins them, and would keep all the results. A deferred tensor only remembers
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -17,7 +18,8 @@ aten = torch.ops.aten
 class DeferredTensor(Tensor):
     """The concatenation of `parts` along `axis`, in this tensor's dtype and on its device.
 
-    Every operation on it computes it anew, and gives an ordinary tensor. Taking one expert computes only that expert.
+    Every operation on it computes it anew, and gives an ordinary tensor. Taking one expert, or some rows of
+    an embedding, computes only those.
     """
 
     parts: Sequence[Tensor]
@@ -40,6 +42,10 @@ class DeferredTensor(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is aten.select.int and args[1] == 0:
             return _select(args[0], args[2])
+        if function is aten.embedding.default:
+            return _gather(args[0], args[1])
+        if function is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype == torch.int64:
+            return _gather(args[0], args[1][0])
         args, kwargs = tree_map_only(DeferredTensor, computed, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -124,3 +130,18 @@ def _select(stack: DeferredTensor, index: int) -> Tensor:
                 return part[index].to(stack.device, stack.dtype)
             index -= len(part)
     return torch.cat([part[index] for part in stack.parts], stack.axis - 1).to(stack.device, stack.dtype)
+
+
+def _gather(table: DeferredTensor, indexes: Tensor) -> Tensor:
+    """`table[indexes]`, computed from only the parts that it needs."""
+    indexes = indexes.cpu()  # They can then index a part on any device.
+    if table.axis or len(table.parts) == 1:
+        rows = [part[indexes] for part in table.parts]
+        return torch.cat(rows, table.axis - table.ndim).to(table.device, table.dtype)
+    starts = torch.tensor([0, *accumulate(map(len, table.parts[:-1]))])
+    owners = torch.bucketize(indexes, starts, right=True) - 1
+    result = torch.empty(*indexes.shape, *table.shape[1:], dtype=table.dtype, device=table.device)
+    for owner in owners.unique().tolist():
+        is_owned = owners == owner
+        result[is_owned] = table.parts[owner][indexes[is_owned] - starts[owner]].to(table.device, table.dtype)
+    return result
