@@ -1,8 +1,10 @@
 import re
 
-from baton_shared.rendering.chat import Chat
+import pytest
+
+from baton_shared.rendering.chat import Chat, Controls
 from tests.replies import KIMI, tool
-from tests.templates import small_renderer
+from tests.templates import TEMPLATE_NAMES, real_template, small_renderer
 
 
 def calling(**names):
@@ -21,3 +23,8 @@ def test_a_template_that_prints_only_ids_gets_ids_that_name_the_tool_and_count_t
     ids = ["functions.look:0", "functions.move:1", "functions.look:2"]
     assert re.findall(r"<\|tool_call_begin\|>(.*?)<", prompt) == ids
     assert re.findall(r"For (\S+): result of (.)", prompt) == list(zip(ids, "abc", strict=True))
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATE_NAMES if ".id" in real_template(name)])
+def test_a_template_that_prints_names_keeps_the_clients_ids(name):
+    assert not small_renderer(real_template(name)).template(Controls()).dialect.needs_names_in_ids

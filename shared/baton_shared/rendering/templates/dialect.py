@@ -57,13 +57,12 @@ def discover(trial: Trial, *, names_developer: bool) -> Dialect:
     probe = _Probe(trial)
     call_style = probe.call_style()
     style = call_style or CallStyle()
-    tool_round = probe.tool_round(style)
-    takes_results = "Result1" in tool_round
+    takes_results = "Result1" in probe.tool_round(style)
     prints_calls = call_style is not None and takes_results
     ask, answer = probe.say("user", "Ask"), probe.say("assistant", "Answer")
     calling, result = probe.calling(style, "Lisbon"), probe.result("Result1")
     parallel = calling | {"tool_calls": [*calling["tool_calls"], _call(style, "Porto", _OTHER_ID)]}
-    prints_name = tool_round.count("look") > trial([ask], tools=_TOOLS).count("look")
+    unlisted_call = trial([ask, calling, result])  # with no list of tools, only the call can print the name
     takes_system = probe.keeps("system", "user")
     no_user = [probe.say("system", "Rule"), answer] if takes_system else [answer]
     return Dialect(
@@ -90,7 +89,7 @@ def discover(trial: Trial, *, names_developer: bool) -> Dialect:
         needs_answer_to_calls=prints_calls and not probe.shows([ask, calling, result, ask], "Result1"),
         call_style=call_style,
         needs_short_ids=takes_results and not probe.tool_round(style, call_id="call_with_a_long_id"),
-        needs_names_in_ids=prints_calls and _SHORT_ID in tool_round and not prints_name,
+        needs_names_in_ids=prints_calls and _SHORT_ID in unlisted_call and "look" not in unlisted_call,
         needs_one_thought=takes_results and not probe.tool_round(style, text="Text", thinking="Thought"),
         efforts=tuple(effort for effort in EFFORTS if probe.accepts_effort(effort)),
         tools=discover_tools(lambda tools: trial([ask], tools=tools)),
