@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from baton_router.constraints.requested import Constraints
+from baton_router.constraints.schemas import MAX_PARTS
 from baton_router.intake.body import Unsupported, decode
 from baton_shared.errors import RequestError
 
-Choices = Annotated[list[str], Meta(min_length=1, max_length=10_000)]
+Choices = Annotated[list[str], Meta(min_length=1, max_length=MAX_PARTS)]
 
 _ANY_OBJECT = {"type": "object"}
 
