@@ -1,6 +1,13 @@
 """How tokens are chosen, and what is reported about each."""
 
-from msgspec import Struct
+from typing import cast
+
+from msgspec import Raw, Struct, msgpack, structs
+
+TopLogprobs = list[tuple[int, float]]  # (token id, logprob), likeliest first
+
+_pack = msgpack.Encoder().encode
+_unpack = msgpack.Decoder(TopLogprobs).decode
 
 
 class ReasoningBudget(Struct, frozen=True):
@@ -54,8 +61,20 @@ class Sampling(Struct, kw_only=True, frozen=True, omit_defaults=True):
         return bool(self.grammar)
 
 
-class Logprobs(Struct, array_like=True, frozen=True):
-    """The model's own distribution at one position, before penalties and temperature."""
+class Logprobs(Struct, array_like=True, frozen=True, gc=False):
+    """The model's own distribution at one position, before penalties and temperature.
+
+    The alternatives are given as a list, and are kept as they go on the wire. A request may hold a million of them. As
+    Python objects they would take ten times the memory, and collecting or freeing them would pause every stream.
+    """
 
     chosen: float
-    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+    packed_top: TopLogprobs | Raw
+
+    def __post_init__(self) -> None:
+        if isinstance(self.packed_top, list):
+            structs.force_setattr(self, "packed_top", Raw(_pack(self.packed_top)))
+
+    @property
+    def top(self) -> TopLogprobs:
+        return _unpack(cast(Raw, self.packed_top))
