@@ -72,9 +72,11 @@ class Simulator:
         number = hash((*noise, draw.position, *prompt_end))
         if draw.allowed is None:
             return self._words[number % len(self._words)]
-        allowed = np.flatnonzero(np.unpackbits(draw.allowed.view(np.uint8), bitorder="little"))
-        ends = self._end_of_text_ids.intersection(allowed.tolist())
-        return min(ends) if ends else int(allowed[number % len(allowed)])
+        is_allowed = np.unpackbits(draw.allowed.view(np.uint8), bitorder="little").view(bool)
+        if ends := [token for token in self._end_of_text_ids if token < len(is_allowed) and is_allowed[token]]:
+            return min(ends)
+        allowed = np.flatnonzero(is_allowed)
+        return int(allowed[number % len(allowed)])
 
     def _logprobs(self, token_id: int, count: int) -> Logprobs:
         uniform = -math.log(len(self._words))
