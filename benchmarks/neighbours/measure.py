@@ -2,10 +2,9 @@
 
 import asyncio
 import os
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from multiprocessing import get_context
 
 from msgspec import Struct
@@ -24,7 +23,7 @@ class Figures(Struct, kw_only=True):
     seconds: float
     router_mib: float
     worker_mib: float
-    step_ms: float  # the innocent stream's median gap
+    step_ms: float  # the innocent stream's usual gap
     pause_ms: float  # its longest gap, less one step
 
 
@@ -53,7 +52,7 @@ async def measure(name: str, size: int, fleet: Fleet, heavy: ProcessPoolExecutor
             for stream in streams:
                 stream.task.cancel()
     spans = [(start, end) for stream in streams for start, end in pairwise(stream.arrivals) if end > began]
-    step = statistics.median([end - start for start, end in spans if start < ended])
+    step = _usual_gap([end - start for start, end in spans if start < ended])
     longest = max(end - start for start, end in spans)
     return Figures(
         outcome=outcome,
@@ -89,6 +88,12 @@ class _Stream:
     def _note(self) -> None:
         self.arrivals.append(time.monotonic())
         self._has_token.set()
+
+
+def _usual_gap(gaps: list[float]) -> float:
+    """Half of the time is spent in gaps up to this long. In a plain median, many short gaps would hide a few long."""
+    gaps, half = sorted(gaps), sum(gaps) / 2
+    return next(gap for gap, total in zip(gaps, accumulate(gaps), strict=True) if total >= half)
 
 
 def _play(name: str, size: int, fleet: Fleet) -> tuple[str, float, float]:

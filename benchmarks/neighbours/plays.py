@@ -31,7 +31,7 @@ def post(path: str, *bodies: Body) -> Play:
     async def play(fleet: Fleet) -> str:
         async with open_session(KEYS["heavy"]) as session:
             replies = await asyncio.gather(*(_post(session, fleet.urls[-1] + path, data) for data in encoded))
-        return f"{_tally(status for status, _ in replies)}, {sum(size for _, size in replies) / 1e6:.1f} MB"
+        return f"{sum(size for _, size in replies) / 1e6:.1f} MB: {_tally(status for status, _ in replies)}"
 
     return play
 

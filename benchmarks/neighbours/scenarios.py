@@ -13,6 +13,7 @@ from baton_router.constraints.text import MAX_GRAMMAR_LENGTH
 from baton_router.intake import limits
 from baton_router.intake.body import MAX_COUNTS
 from baton_router.intake.request import MAX_CHOICES
+from baton_shared.rendering.turns import MAX_MESSAGES
 from benchmarks.neighbours.fleets import CLIENT_TIMEOUT_SECONDS, STEP_SECONDS, VOCAB_SIZE, Shape
 from benchmarks.neighbours.plays import (
     CHAT,
@@ -110,7 +111,7 @@ def too_many_documents(size: int) -> Play:
     return post(CHAT, _chat(documents=[{}] * size))
 
 
-@_scenario(_MAX_CONTAINERS, "messages")
+@_scenario(min(MAX_MESSAGES, _MAX_CONTAINERS, _MAX_KEYS // 2), "messages")
 def many_messages(size: int) -> Play:
     return post(CHAT, {"messages": [{"role": "user", "content": "a"}] * size})
 
@@ -151,7 +152,7 @@ def slow_masks(size: int) -> Play:
     return post(CHAT, *(_chat(max_tokens=6, structured_outputs={"json": schema(number)}) for number in range(size)))
 
 
-@_scenario(MAX_PARTS - _SLACK, "patterns")
+@_scenario(MAX_PARTS // 2 - 1, "patterns")  # A property counts once more for being required.
 def large_schema(size: int) -> Play:
     properties = {f"field_{number}": {"type": "string", "pattern": "^[a-z]{1,20}$"} for number in range(size)}
     return post(CHAT, _chat(max_tokens=12, structured_outputs={"json": _object(properties)}))
@@ -160,7 +161,7 @@ def large_schema(size: int) -> Play:
 @_scenario(MAX_GRAMMAR_LENGTH - _SLACK, "characters")
 def large_grammar(size: int) -> Play:
     words = " | ".join(f'"{number:05}"' for number in range(size // 10))
-    return post(CHAT, _chat(max_tokens=12, structured_outputs={"grammar": f"root ::= {words}"}))
+    return post(CHAT, _chat(max_tokens=12, structured_outputs={"grammar": f"start: WORD\nWORD: {words}"}))
 
 
 # Large replies

@@ -35,7 +35,7 @@ def test_each_size_gets_a_line_with_its_outcome(checkpoint):
     rows = [line.split(maxsplit=8) for line in done.stdout.splitlines()[1:]]
     assert [row[0] for row in rows] == [name for name in names for _ in range(2)]
     assert [row[1] for row in rows[2:]] == ["12", "128"] * 2
-    assert [row[8][:3] for row in rows[:4]] == ["400", "400", "200", "200"]
+    assert [row[8].split()[2] for row in rows[:4]] == ["400", "400", "200", "200"]
     assert all(row[8].startswith("a newcomer is served") for row in rows[4:])
 
 
