@@ -1,6 +1,7 @@
 """Turns a batch's logits into sampled tokens and their logprobs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class Sampler:
         """Never draw an id that the tokenizer lacks. Many models pad their logits to a round number."""
         spare_ids = [token_id for token_id in range(self._vocab_size) if tokenizer.id_to_token(token_id) is None]
         self._spare_ids = torch.tensor(spare_ids, device=self._device) if spare_ids else None
+        self._budgets.decode = partial(tokenizer.decode, skip_special_tokens=False)
 
     def start_step(self, draws: Sequence[Draw]) -> None:
         """Forget every sequence and request that has none of the step's draws."""

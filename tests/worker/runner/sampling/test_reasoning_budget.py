@@ -69,3 +69,11 @@ async def test_a_worker_closes_the_reasoning_with_or_without_a_hand_off(tmp_path
     assert split.tokens == whole.tokens
     if not is_simulated:
         assert whole.tokens[7:] == checkpoints.greedy(folder, PROMPT + whole.tokens[:7], 5)
+
+
+def test_a_close_that_the_model_spells_with_other_tokens_is_not_written_again():
+    texts = ["Hm", ".</", "</", "think", "Yes"]
+    sampling = Sampling(max_tokens=99, reasoning_budget=ReasoningBudget(4, (), (2, 3)))
+    budgets, token_ids = ReasoningBudgets(), [0, 0, 1, 3, 4, 4]
+    budgets.decode = lambda ids: "".join(texts[each] for each in ids)
+    assert budgets.forced_token(Draw(sampling, 0, len(token_ids), token_ids, 1)) is None

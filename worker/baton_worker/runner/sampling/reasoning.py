@@ -1,6 +1,6 @@
 """Closes a reasoning that has used up its budget. This needs no tensors, so the simulator does it too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from baton_shared.sampling import ReasoningBudget
@@ -10,19 +10,24 @@ from baton_worker.runner.sampling.memo import Memo
 # White space may come before the opening marker. A marker that comes any later is part of an answer.
 _MOST_TOKENS_BEFORE_OPENING = 2
 
+Decode = Callable[[Sequence[int]], str]
+
 
 class _Reasoning:
     """How far one output has come with its reasoning. It depends only on the tokens that it has read."""
 
-    def __init__(self, budget: ReasoningBudget, num_prompt_tokens: int) -> None:
+    def __init__(self, budget: ReasoningBudget, num_prompt_tokens: int, decode: Decode | None) -> None:
         self._budget = budget
+        # A model may spell a marker of several tokens with other tokens, such as ".</" for "." and "</".
+        self._decode = decode if len(budget.close_ids) > 1 else None
+        self._close_text = self._decode(budget.close_ids) if self._decode else ""
         self._num_read = num_prompt_tokens
         self._opens_by = num_prompt_tokens + _MOST_TOKENS_BEFORE_OPENING + len(budget.open_ids)
         self._is_open = not budget.open_ids
         self._is_over = False
         self._num_tokens = 0
         self._recent: tuple[int, ...] = ()  # The last few tokens, enough to hold a marker.
-        self._num_recent = max(len(budget.open_ids), len(budget.close_ids))
+        self._num_recent = max(len(budget.open_ids), len(budget.close_ids), len(self._close_text))
 
     def forced_token(self, draw: Draw) -> int | None:
         if self._is_over:
@@ -42,11 +47,16 @@ class _Reasoning:
         self._recent = (*self._recent, token_id)[-self._num_recent :]
         if self._is_open:
             self._num_tokens += 1
-            self._is_over = self._ends_with(self._budget.close_ids)
+            self._is_over = self._has_closed()
         elif self._ends_with(self._budget.open_ids):
             self._is_open, self._recent = True, ()
         else:
             self._is_over = self._num_read >= self._opens_by
+
+    def _has_closed(self) -> bool:
+        if self._decode:
+            return self._close_text in self._decode(self._recent)
+        return self._ends_with(self._budget.close_ids)
 
     def _ends_with(self, marker: tuple[int, ...]) -> bool:
         return not marker or self._recent[-len(marker) :] == marker
@@ -54,7 +64,8 @@ class _Reasoning:
 
 class ReasoningBudgets:
     def __init__(self) -> None:
-        self._reasonings = Memo(attrgetter("token_ids"), _start_reasoning)
+        self.decode: Decode | None = None  # Without this, a marker is known only by its usual tokens.
+        self._reasonings = Memo(attrgetter("token_ids"), self._start_reasoning)
 
     def keep_only(self, draws: Sequence[Draw]) -> None:
         self._reasonings.keep_only(draws)
@@ -69,7 +80,6 @@ class ReasoningBudgets:
         token_id = self._reasonings[draw].forced_token(draw)
         return token_id if token_id is not None and draw.allows(token_id) else None
 
-
-def _start_reasoning(draw: Draw) -> _Reasoning:
-    assert draw.sampling.reasoning_budget
-    return _Reasoning(draw.sampling.reasoning_budget, draw.num_prompt_tokens)
+    def _start_reasoning(self, draw: Draw) -> _Reasoning:
+        assert draw.sampling.reasoning_budget
+        return _Reasoning(draw.sampling.reasoning_budget, draw.num_prompt_tokens, self.decode)
