@@ -10,7 +10,7 @@ from baton_worker.kernels.cpu.matrix import Matrix
 from baton_worker.kernels.cpu.ops import LANES, MAX_EXPERTS, MAX_STATE_SIZE
 from baton_worker.kernels.cpu.program import Program, bundle_for, operand_dtype
 from baton_worker.runner.backends.cpu_buffers import Buffers, StepInputs
-from baton_worker.runner.backends.cpu_ops import RecordedOps
+from baton_worker.runner.backends.cpu_streams import RecordedOps
 from baton_worker.runner.decoder.interface import CompiledPart, Linear, NotFusableError, Ops, Part, Weights
 from baton_worker.runner.decoder.specs import Convolution, Recurrence
 from baton_worker.runner.forward.batch import Forward, ForwardBatch

@@ -1,6 +1,5 @@
 """Records the decoder's ops as ops of the CPU kernels."""
 
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -28,8 +27,8 @@ from baton_worker.runner.decoder.specs import (
 _FUNCTIONS = {"as is": ops.AS_IS, "sigmoid": ops.SIGMOID, "silu": ops.SILU}
 
 
-class RecordedOps:
-    """An `Ops` that computes nothing. Each call appends to `recorded`, and returns the buffer that the op will fill.
+class SingleStreamOps:
+    """These ops compute nothing. Each call appends to `recorded`, and returns the buffer that the op will fill.
 
     Norms of the residual stream, gates and attention give operands, since a product usually follows them. All other ops
     give float32. A conversion is recorded where an op is given the other type.
@@ -45,9 +44,6 @@ class RecordedOps:
         self._operands = step.buffers.operands
         self._rows = step.rows
         self._is_in_last_mixer = False
-        # With several streams, `residual` only collects a part's result, until the next read hands it to the streams.
-        self._streams: Tensor | None = None
-        self._injection: Tensor | None = None
 
     def embed(self, embedding: Linear, scale: float) -> None:
         matrix = cast(Matrix, embedding)
@@ -79,8 +75,8 @@ class RecordedOps:
                 self._rows,
                 num_experts,
                 top_k,
-                *_strided(choices),
-                *_strided(weights),
+                *strided(choices),
+                *strided(weights),
                 slots,
                 slot_rows,
                 slot_weights,
@@ -131,7 +127,7 @@ class RecordedOps:
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         choices, weights = (self._buffers.take_packed(routing.top_k, dtype) for dtype in (torch.int32, torch.float32))
-        router = self._rows, *_strided(logits), logits.shape[1]
+        router = self._rows, *strided(logits), logits.shape[1]
         self.recorded.append(ops.Route(*router, **asdict(routing), choices=choices, weights=weights))
         return choices, weights
 
@@ -150,7 +146,7 @@ class RecordedOps:
             self.normalize(key, norm)
         else:
             self.recorded.append(
-                ops.LayerNorm(self._rows, *_strided(key), key.shape[1], norm.weight, index.key_bias, norm.epsilon)
+                ops.LayerNorm(self._rows, *strided(key), key.shape[1], norm.weight, index.key_bias, norm.epsilon)
             )
         self._rotate(query, key[:, :0], index.head_size, index.query_rotary, index.query_norm)
         self._rotate(query[:, :0], key, index.head_size, index.key_rotary)
@@ -217,48 +213,18 @@ class RecordedOps:
         )
         return result
 
-    def read_streams(self, norm: Norm) -> Tensor:
-        if self._streams is None:
-            self._streams = self._buffers.residual(len(norm.weight))
-            self._add_to_streams(self.residual, ops.STORE)
-        elif self._injection is not None:
-            self._add_to_streams(self.residual, ops.ADD, *_strided(self._injection))
-        self._injection = None
-        self._buffers.release()
-        return self._normalize(self._streams, norm, ops.STORE, self._buffers.take(len(norm.weight)))
-
-    def mix_streams(self, normed: Tensor, gates: Tensor, injection: Tensor, num_streams: int) -> Tensor:
-        self._injection, result = injection, self._buffers.take(normed.shape[1] // num_streams)
-        shape = self._rows, num_streams, result.shape[1]
-        self.recorded.append(ops.MixStreams(*shape, *_strided(normed), *_strided(gates), *_strided(result)))
-        return result
-
-    def match_streams(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        result, shape = self._buffers.take(key.shape[1]), (self._rows, key.shape[1] // value.shape[1], value.shape[1])
-        self.recorded.append(
-            ops.MatchStreams(*shape, *_strided(query), *_strided(key), *_strided(value), *_strided(result))
-        )
-        return result
-
-    def add_to_streams(self, source: Tensor) -> None:
-        self._add_to_streams(source, ops.ADD)
-
-    def _add_to_streams(self, source: Tensor, ending: int, *injection_fields: Any) -> None:
-        streams, width = self._streams, self.residual.shape[1]
-        assert streams is not None
-        target = self._rows, streams.shape[1] // width, width, *_strided(streams)
-        is_shared = source is self.residual
-        self.recorded.append(ops.AddToStreams(*target, *_strided(source), is_shared, ending, *injection_fields))
-
     def _keep_wanted_rows(self, source: Tensor) -> Tensor:
         """Move the wanted rows of `source` and of the residual stream to the front. All later ops take only those."""
         self._is_in_last_mixer, self._rows = False, self.step.wanted_rows
-        keep, buffers = partial(self._gather, self._rows, self.step.wanted), self._buffers
-        self.residual = keep(self.residual, buffers.residual(self.residual.shape[1], is_wanted_only=True))
-        if self._streams is not None and self._injection is not None:
-            self._streams = keep(self._streams, buffers.residual(self._streams.shape[1], is_wanted_only=True))
-            self._injection = keep(self._injection, buffers.take(self._injection.shape[1]))
-        return keep(source, buffers.take(source.shape[1], source.dtype))
+        self.residual = self._wanted_of_residual(self.residual)
+        return self._wanted_of(source)
+
+    def _wanted_of_residual(self, residual: Tensor) -> Tensor:
+        result = self._buffers.residual(residual.shape[1], is_wanted_only=True)
+        return self._gather(self._rows, self.step.wanted, residual, result)
+
+    def _wanted_of(self, source: Tensor) -> Tensor:
+        return self._gather(self._rows, self.step.wanted, source, self._buffers.take(source.shape[1], source.dtype))
 
     def _state(self, index: int, number: int) -> tuple[Cell, int]:
         """The step's spans, and the offset in floats of one state of the recurrent layer with this index."""
@@ -280,8 +246,8 @@ class RecordedOps:
         self.recorded.append(
             ops.Rotate(
                 self._rows,
-                *_strided(query),
-                *_strided(key),
+                *strided(query),
+                *strided(key),
                 num_heads=query.shape[1] // head_size,
                 num_kv_heads=key.shape[1] // head_size,
                 head_size=head_size,
@@ -332,12 +298,12 @@ class RecordedOps:
         """A row of bfloat16 may end in half a vector of words. The rest of that vector is the buffers' padding."""
         source_words, result_words = source.view(torch.float32), result.view(torch.float32)
         self.recorded.append(
-            ops.Gather(rows, indexes, *_strided(source_words), source_words.shape[1], *_strided(result_words))
+            ops.Gather(rows, indexes, *strided(source_words), source_words.shape[1], *strided(result_words))
         )
         return result
 
 
-def _strided(rows: Tensor) -> tuple[Tensor, int]:
+def strided(rows: Tensor) -> tuple[Tensor, int]:
     return rows, rows.stride(0)
 
 
