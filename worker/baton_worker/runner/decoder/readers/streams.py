@@ -27,7 +27,7 @@ def read_memory(module: Any, family: Family, backend: Backend, recurrent_indexes
         index=next(recurrent_indexes),
         end_of_text_id=ngrams.eos_token_id,
         multipliers=ngrams.layer_multipliers.tolist(),
-        table=ngrams.ngram_embedding.weight.detach(),  # A deferred weight would be joined anew for each look-up.
+        table=ngrams.ngram_embedding.weight,
         offsets=ngrams.ngram_heads_offsets.view(-1, ngrams.heads_per_ngram),
         sizes=ngrams.ngram_heads_vocab_sizes.view(-1, ngrams.heads_per_ngram),
     )
