@@ -62,6 +62,28 @@ def test_attention(device, dtype, num_programs, num_kv_heads, group, head_size, 
     )
 
 
+@pytest.mark.parametrize("num_programs", [1, 24], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("num_heads", "front", "value_size"), [(3, 8, 40), pytest.param(128, 64, 512, id="DeepSeek", marks=slow)]
+)
+def test_latent_attention(device, dtype, num_programs, num_heads, front, value_size):
+    size = front + value_size
+    spans = Spans(np.int32([0, 1, 3]), np.int32([20, 0]), np.int32([[2, 0], [1, 1]]), None)
+    pool = torch.full((3, 1, 1, 16, size), torch.nan, dtype=dtype)
+    pool[2], pool[0, :, :, :4] = normal(16, size), normal(4, size)
+    key, query = normal(3, 1, size, dtype=dtype), 2 * normal(3, num_heads, size, dtype=dtype)
+
+    def attend(plan, pages, convert):
+        plan.write(pages, convert(key), None)
+        return plan.attend(pages, convert(query), size**-0.5, None, None, value_size)
+
+    exact, pages = pool.double(), pool.to(device)
+    assert_close(
+        attend(TritonAttention(spans, pages, num_programs), pages, lambda tensor: tensor.to(device)),
+        attend(ReferenceAttention.plan(spans, exact), exact, torch.Tensor.double),
+    )
+
+
 def test_the_start_up_check_finds_attention_that_passes_its_window(device, monkeypatch):
     variant = kernel_check.Variant((2, 1, 64, 16), torch.float32, num_heads=1, scale=0.25, window=100)
     assert kernel_check.attends_right(variant, device)
@@ -79,36 +101,51 @@ def test_add_and_normalize(device, dtype, normalizes_update):
     assert_close(normed, rms_norm(total, weight))
 
 
-@pytest.mark.parametrize(("rotary_size", "has_norms"), [(24, True), (12, False)])
-def test_rotate_and_write(device, dtype, rotary_size, has_norms):
-    heads, angles, weights = normal(2, 12, 24, dtype=dtype), normal(9, 2 * rotary_size), normal(2, 24)
-    positions, slots = torch.tensor([8, 3]), torch.tensor([[2, 15], [0, 1]], dtype=torch.int32)
+@pytest.mark.parametrize(
+    ("head_size", "num_angles", "has_norms", "has_values"),
+    [(24, 12, True, True), (24, 6, False, True), (24, 0, True, True), (576, 32, False, False)],
+)
+def test_rotate_and_write(device, dtype, head_size, num_angles, has_norms, has_values):
+    heads, angles, weights = normal(3, 12, head_size, dtype=dtype), normal(9, 2 * num_angles), normal(2, head_size)
+    # The last token is padding, which has the slot of the one before it.
+    positions, slots = torch.tensor([8, 3, 3]), torch.tensor([[2, 15, 1], [0, 1, 1], [0, 1, 0]], dtype=torch.int32)
 
     def rotated(rows, weight):
         rows = rms_norm(rows, weight) if has_norms else rows.double()
-        first, second, rest = rows.split([rotary_size // 2, rotary_size // 2, 24 - rotary_size], dim=-1)
-        cosines, sines = angles[positions, None].chunk(2, dim=-1)
-        return torch.cat([torch.cat([first, second], -1) * cosines + torch.cat([-second, first], -1) * sines, rest], -1)
+        first, second, rest = rows.tensor_split([num_angles, 2 * num_angles], dim=-1)
+        cosines, sines = angles[positions, None].tensor_split(2, dim=-1)
+        return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], -1)
 
     query, key, value = heads.split([6, 3, 3], dim=1)
-    exact = torch.zeros(3, 2, 3, 16, 24, dtype=torch.float64)
-    exact[slots[:, 0], :, :, slots[:, 1]] = torch.stack([rotated(key, weights[1]), value], dim=1)
+    exact = torch.zeros(3, 1 + has_values, 3, 16, head_size, dtype=torch.float64)
+    stored = torch.stack([rotated(key, weights[1]), value], dim=1)
+    exact[slots[:2, 0], :, :, slots[:2, 1]] = stored[:2, : 1 + has_values]
     pages = torch.zeros_like(exact, dtype=dtype, device=device)
-    inputs = (tensor.to(device) for tensor in (heads.flatten(1), positions, angles))
-    norms = tuple(weights.to(device)) if has_norms else (None, None)
-    assert_close(rowwise.rotate_and_write(*inputs, norms, 1e-5, slots.to(device), pages), rotated(query, weights[0]))
+    queries, keys, values = (each.flatten(1) for each in heads.to(device).split([6, 3, 3], dim=1))
+    query_norm, key_norm = ((weight, 1e-5) if has_norms else None for weight in weights.to(device))
+    rotary = (positions.to(device), angles.to(device)) if num_angles else None
+    inputs = queries, keys, values if has_values else None, slots.to(device), pages
+    result = rowwise.rotate_and_write(*inputs, rotary=rotary, query_norm=query_norm, key_norm=key_norm)
+    assert_close(result, rotated(query, weights[0]))
     assert_close(pages, exact)
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's; infinity is right there
 def test_gate(device, dtype):
     both = 3 * normal(2, 2 * 2100, dtype=dtype)
-    gates, values = both.double().chunk(2, dim=1)
-    assert_close(rowwise.gate(both.to(device), (1.0, 0.0)), functional.silu(gates) * values)
-    gelu = (8 / np.pi) ** 0.5
-    assert_close(
-        rowwise.gate(both.to(device), (gelu, 0.044715 * gelu)), functional.gelu(gates, approximate="tanh") * values
-    )
+    gates, ups = both.double().chunk(2, dim=1)
+    gelu, clamped = (8 / np.pi) ** 0.5, gates.clamp(max=2)
+    for constants, exact in [
+        (rowwise.Gate(), functional.silu(gates) * ups),
+        (rowwise.Gate(gelu, 0.044715 * gelu), functional.gelu(gates, approximate="tanh") * ups),
+        (rowwise.Gate(1.702, 0.0, 2.0, 1.0), clamped * (1.702 * clamped).sigmoid() * (ups.clamp(-2, 2) + 1)),
+    ]:
+        assert_close(rowwise.gate(both.to(device), constants), exact)
+
+
+def test_multiply_by_one_factor_for_each_token(device, dtype):
+    both = normal(3, 2101, dtype=dtype)
+    rows, factor = both.to(device).split(2100, dim=1)
+    assert_close(rowwise.multiply(rows, factor, "sigmoid"), both.double()[:, :-1] * both.double()[:, -1:].sigmoid())
 
 
 @pytest.mark.parametrize("spread", [0, 3], ids=["noise alone", "with logits"])

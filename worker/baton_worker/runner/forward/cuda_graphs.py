@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch import Tensor
 
 from baton_shared.arithmetic import ceil_div
 from baton_worker.engine.step import Span
-from baton_worker.kernels.paged import Spans
+from baton_worker.kernels.paged import StateSpans
 from baton_worker.runner.forward.batch import Forward, ForwardBatch
 from baton_worker.runner.kv.store import BlockStore
 from baton_worker.runner.loading.config import describe
@@ -21,10 +21,13 @@ from baton_worker.runner.loading.startup_check import TOLERANCES, row_errors
 
 if TYPE_CHECKING:
     from baton_worker.kernels.cuda.attention import TritonAttention
+    from baton_worker.kernels.cuda.recurrence import TritonRecurrence
 
 log = logging.getLogger(__name__)
 
 _SIZES = (1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 513, 64))
+# A spoiled state shows only from the third token on, and must show in the median.
+_RECURRENT_PROBE_TOKENS = 5
 
 
 class _Graph(Struct):
@@ -37,8 +40,8 @@ def with_graphs(forward: Forward, store: BlockStore, max_rows: int, max_tokens: 
 
     This writes to the store, so call it before the store is in use.
     """
-    if store.layout.recurrent:
-        log.warning("Steps of a model with recurrent layers do not run as CUDA graphs")
+    if any(layer.module for layer, _ in store.layout.recurrent):
+        log.warning("Baton has no kernels for this model's recurrent layers, so its steps do not run as CUDA graphs")
         return forward
     probe = _Probe(forward, store, max_tokens)
     sizes = sorted({min(size, max_rows) for size in _SIZES})
@@ -57,8 +60,8 @@ def with_graphs(forward: Forward, store: BlockStore, max_rows: int, max_tokens: 
 class GraphedForward:
     """Replays the smallest graph that fits a batch.
 
-    The batch is padded to the graph's size with copies of its last span. The copies write the same KV to the same place
-    as that span, so they do no harm.
+    The batch is padded to the graph's size with copies of its last span. The copies store no KV and no recurrent
+    state, and their results are dropped.
     """
 
     def __init__(self, forward: Forward, batches: list[ForwardBatch]) -> None:
@@ -71,14 +74,24 @@ class GraphedForward:
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         num_rows = len(batch.token_ids)
-        if num_rows > self._sizes[-1] or any(len(spans.starts) < num_rows for spans in batch.spans.values()):
+        has_prompts = any(spans and len(spans.starts) < num_rows for spans in (*batch.spans.values(), batch.states))
+        if has_prompts or num_rows > self._sizes[-1]:
             return self._forward(batch)
-        graph = self._graphs[bisect_left(self._sizes, num_rows)]
-        rows = np.arange(len(graph.batch.token_ids)).clip(max=num_rows - 1)
+        return self.replay(batch, num_rows)
+
+    def replay(self, batch: ForwardBatch, min_size: int) -> Tensor:
+        """Run a batch of single tokens on the smallest graph that has at least `min_size` rows."""
+        graph, num_rows = self._graphs[bisect_left(self._sizes, min_size)], len(batch.token_ids)
+        size = len(graph.batch.token_ids)
+        offsets, rows = np.arange(size + 1, dtype=np.int32), np.arange(size).clip(max=num_rows - 1)
         for column, plan in graph.batch.plans.items():
-            spans = batch.spans[column]
-            filled = Spans(graph.batch.spans[column].offsets, spans.starts[rows], spans.tables[rows], spans.window)
-            cast("TritonAttention", plan).refill(filled)
+            if spans := batch.spans.get(column):
+                filled = structs.replace(spans, offsets=offsets, starts=spans.starts[rows], tables=spans.tables[rows])
+                cast("TritonAttention", plan).refill(filled, num_rows)
+            else:
+                assert batch.states
+                states = StateSpans(offsets, batch.states.starts[rows], batch.states.blocks[rows])
+                cast("TritonRecurrence", plan).refill(states, num_rows)
         on_device = torch.from_numpy(rows).to(batch.token_ids.device)
         torch.index_select(batch.token_ids, 0, on_device, out=graph.batch.token_ids)
         torch.index_select(batch.positions, 0, on_device, out=graph.batch.positions)
@@ -113,8 +126,8 @@ def _why_not_capturable(forward: Forward, batches: list[ForwardBatch]) -> str | 
     """The reason why this model cannot be captured, or None if it can be.
 
     A failed capture can leave CUDA unusable. So we first run the model in a mode in which torch raises an error
-    wherever it would wait for the GPU. We try each size, because transformers chooses its kernels for experts by the
-    number of tokens.
+    wherever it would wait for the GPU. We try each size, because transformers chooses its own kernels for experts by
+    the number of tokens.
     """
     for batch in batches:
         forward(batch)  # uploads its plans
@@ -139,7 +152,7 @@ class _Probe:
         kinds = store.layout.kinds
         widths = [kind.num_pages for kind in kinds]
         # We use the pool's last pages, because their addresses are the likeliest to overflow 32 bits.
-        pages = len(store.pool) - 1 - np.arange(2 * sum(widths), dtype=np.int32)
+        pages = ~np.arange(2 * sum(widths), dtype=np.int32) % len(store.pool)
         blocks = np.split(pages.reshape(2, -1), np.cumsum(widths)[:-1], axis=1)
         self._store = store
         self._tables = [block[:1] for block in blocks]
@@ -152,8 +165,15 @@ class _Probe:
         """A dummy batch to capture a graph on. Its block tables are as long as those of the longest sequence."""
         return ForwardBatch.pack([Span([0], 0, self._idle_tables)] * size, range(size), self._store)
 
-    def is_reproduced(self, forward: Forward, size: int) -> bool:
-        positions = [~row % len(self._token_ids) for row in range(size)]
-        spans = [Span([self._token_ids[position]], position, self._tables) for position in positions]
-        errors = row_errors(forward(ForwardBatch.pack(spans, range(size), self._store)), self._expected[positions])
-        return bool(errors.median() <= TOLERANCES[self._store.layout.dtype])
+    def is_reproduced(self, graphed: GraphedForward, size: int) -> bool:
+        if self._store.layout.recurrent:
+            # A state serves one token at a time. So the prompt runs token by token, and padding fills the other rows.
+            steps = [[position] for position in range(min(_RECURRENT_PROBE_TOKENS, len(self._token_ids)))]
+        else:
+            steps = [[~row % len(self._token_ids) for row in range(size)]]
+        errors = []
+        for positions in steps:
+            spans = [Span([self._token_ids[position]], position, self._tables) for position in positions]
+            logits = graphed.replay(ForwardBatch.pack(spans, range(len(spans)), self._store), size)
+            errors.append(row_errors(logits, self._expected[positions]))
+        return bool(torch.cat(errors).median() <= TOLERANCES[self._store.layout.dtype])

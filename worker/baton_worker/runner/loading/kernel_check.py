@@ -33,6 +33,7 @@ class Variant(Struct, frozen=True):
     window: int | None = None
     softcap: float | None = None
     has_sinks: bool = False
+    value_size: int | None = None  # This is set if the pages hold only keys.
 
 
 def verify(check: StartupCheck, forward: Forward, layout: KVLayout, device: torch.device) -> None:
@@ -49,8 +50,8 @@ def verify(check: StartupCheck, forward: Forward, layout: KVLayout, device: torc
             sinks: Tensor | None,
             value_size: int | None = None,
         ) -> Tensor:
-            has_sinks = sinks is not None
-            variants.add(Variant(pages.shape[1:], pages.dtype, query.shape[1], scale, self.window, softcap, has_sinks))
+            options = self.window, softcap, sinks is not None, value_size
+            variants.add(Variant(pages.shape[1:], pages.dtype, query.shape[1], scale, *options))
             return super().attend(pages, query, scale, softcap, sinks, value_size)
 
     check.verify(forward, layout, RecordingAttention)
@@ -66,7 +67,7 @@ def attends_right(variant: Variant, device: torch.device) -> bool:
 
     It runs once with the keys split among programs and once without. Every slot that it must not read holds NaN.
     """
-    _, num_kv_heads, block_size, head_size = variant.page_shape
+    num_sides, num_kv_heads, block_size, head_size = variant.page_shape
     random = torch.Generator().manual_seed(0)
     reach = variant.window or 0
     starts, lengths = np.array([0, reach + 37, reach + 200], np.int32), np.array([1, _PROMPT_TOKENS, 1], np.int32)
@@ -80,17 +81,26 @@ def attends_right(variant: Variant, device: torch.device) -> bool:
     pages = torch.full((3 * num_blocks, *variant.page_shape), torch.nan, dtype=variant.dtype)
     for table, start, length in zip(tables, starts, lengths, strict=True):
         seen = torch.arange(max(0, start - reach + 1) if reach else 0, start + length)
-        pages[table[seen // block_size], :, :, seen % block_size] = normal(len(seen), 2, num_kv_heads, head_size)
+        pages[table[seen // block_size], :, :, seen % block_size] = normal(
+            len(seen), num_sides, num_kv_heads, head_size
+        )
     query = normal(int(lengths.sum()), variant.num_heads, head_size, spread=2 / variant.scale / head_size**0.5)
     sinks = normal(variant.num_heads, spread=3) if variant.has_sinks else None
     exact = ReferenceAttention.plan(spans, pages).attend(
-        pages.double(), query.double(), variant.scale, variant.softcap, sinks
+        pages.double(), query.double(), variant.scale, variant.softcap, sinks, variant.value_size
     )
 
     pages, query, sinks = pages.to(device), query.to(device), None if sinks is None else sinks.to(device)
-    plans = [TritonAttention(spans, pages, num_programs) for num_programs in (1, 10 * num_kv_heads)]
-    outputs = torch.stack([plan.attend(pages, query, variant.scale, variant.softcap, sinks) for plan in plans])
+    plans = [TritonAttention(spans, pages, num_programs) for num_programs in (1, _programs_to_split(variant))]
+    outputs = torch.stack(
+        [plan.attend(pages, query, variant.scale, variant.softcap, sinks, variant.value_size) for plan in plans]
+    )
     return bool((outputs.cpu() - exact).abs().max() <= 1e-4 + 8 * torch.finfo(variant.dtype).eps)
+
+
+def _programs_to_split(variant: Variant) -> int:
+    """Enough to split the keys of the generating sequences. Many query heads on one key head take several programs."""
+    return 10 * max(variant.page_shape[1], variant.num_heads // 16)
 
 
 def picks_right(vocab_size: int, device: torch.device) -> bool:

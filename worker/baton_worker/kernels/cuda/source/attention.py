@@ -1,7 +1,10 @@
 """Paged attention with an online softmax, in base 2.
 
 A tile is a run of one span's tokens: its first row, its length, its first position and where its page table begins.
-A program takes one tile, one key head with its whole group of query heads, and one split of the keys that they see.
+A program takes one tile, one group of query heads that share a key head, and one split of the keys that they see.
+
+In latent attention the pages hold only keys, and a key is a front followed by the value. The value is loaded once, and
+serves in both products.
 """
 
 import triton
@@ -19,29 +22,37 @@ def attend(
     tables: tl.tensor,
     sinks: tl.tensor,
     output: tl.tensor,
-    partials: tl.tensor,  # [tiles, NUM_KV_HEADS, ROWS, splits, WIDTH]: each split's own result
+    partials: tl.tensor,  # [tiles, NUM_GROUPS, ROWS, splits, WIDTH]: each split's own result
     log_totals: tl.tensor,  # the same without the last: the logarithm of each split's weight
     page_stride: tl.tensor,
     scale: tl.tensor,
-    NUM_KV_HEADS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    HAS_VALUES: tl.constexpr,
+    FRONT_WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,  # divides BLOCK_SIZE, so that a round of the loop reads one page
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> None:
-    tile, kv_head, split, num_splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    FRONT: tl.constexpr = HEAD_SIZE - VALUE_SIZE
+    tile, group, split, num_splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first_row, length = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
     start, table = tl.load(tiles + 4 * tile + 2), tables + tl.load(tiles + 4 * tile + 3)
 
     rows, columns, offsets = tl.arange(0, ROWS), tl.arange(0, WIDTH), tl.arange(0, KEYS)
-    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
-    is_row, is_column = tokens < length, columns[None, :] < HEAD_SIZE
-    places = ((first_row + tokens).to(tl.int64) * (NUM_KV_HEADS * GROUP) + heads)[:, None] * HEAD_SIZE + columns
-    queries = tl.load(query + places, is_row[:, None] & is_column, 0.0)
+    tokens, heads = rows // GROUP, group * GROUP + rows % GROUP
+    is_row, is_column = tokens < length, columns[None, :] < VALUE_SIZE
+    places = ((first_row + tokens).to(tl.int64) * (NUM_GROUPS * GROUP) + heads)[:, None]
+    queries = tl.load(query + places * HEAD_SIZE + FRONT + columns, is_row[:, None] & is_column, 0.0)
+    if FRONT > 0:
+        fronts = tl.arange(0, FRONT_WIDTH)[None, :]
+        query_fronts = tl.load(query + places * HEAD_SIZE + fronts, is_row[:, None] & (fronts < FRONT), 0.0)
     positions = (start + tokens)[:, None]
 
     oldest, end = 0, start + length
@@ -56,17 +67,24 @@ def attend(
         largest = tl.load(sinks + heads).to(tl.float32) * _LOG2_E
         total += (split == 0).to(tl.float32)
     result = tl.full([ROWS, WIDTH], 0, tl.float32)
-    within = (kv_head * BLOCK_SIZE + offsets[:, None]) * HEAD_SIZE + columns
+    within = (group // (NUM_GROUPS // NUM_KV_HEADS) * BLOCK_SIZE + offsets[:, None]) * HEAD_SIZE
     for number in range(first_round, tl.minimum(first_round + share, num_rounds)):
         first = number * KEYS
         page = pages + tl.load(table + first // BLOCK_SIZE).to(tl.int64) * page_stride + first % BLOCK_SIZE * HEAD_SIZE
         at = first + offsets
         # Other slots may hold NaN, which even a weight of 0 would not remove.
-        is_stored = ((at >= oldest) & (at < end))[:, None] & is_column
-        keys = tl.load(page + within, is_stored, 0.0)
-        values = tl.load(page + NUM_KV_HEADS * BLOCK_SIZE * HEAD_SIZE + within, is_stored, 0.0)
+        is_stored = ((at >= oldest) & (at < end))[:, None]
+        keys = tl.load(page + within + FRONT + columns, is_stored & is_column, 0.0)
+        values = keys
+        if HAS_VALUES:
+            values = tl.load(
+                page + NUM_KV_HEADS * BLOCK_SIZE * HEAD_SIZE + within + columns, is_stored & is_column, 0.0
+            )
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if FRONT > 0:
+            key_fronts = tl.load(page + within + fronts, is_stored & (fronts < FRONT), 0.0)
+            scores = tl.dot(query_fronts, tl.trans(key_fronts), scores, input_precision="ieee")
         if SOFTCAP is None:
             scores *= scale * _LOG2_E
         else:
@@ -85,9 +103,9 @@ def attend(
     total = tl.where(has_weight, total, 1.0)
     result /= total[:, None]
     if num_splits == 1:
-        tl.store(output + places, result, is_row[:, None] & is_column)
+        tl.store(output + places * VALUE_SIZE + columns, result, is_row[:, None] & is_column)
     else:
-        parts = ((tile * NUM_KV_HEADS + kv_head) * ROWS + rows) * num_splits + split
+        parts = ((tile * NUM_GROUPS + group) * ROWS + rows) * num_splits + split
         tl.store(partials + parts[:, None] * WIDTH + columns, result, is_row[:, None])
         tl.store(log_totals + parts, tl.where(has_weight, largest + tl.log2(total), _LOWEST), is_row)
 
@@ -99,21 +117,21 @@ def merge(
     partials: tl.tensor,
     log_totals: tl.tensor,
     num_splits: tl.tensor,
-    NUM_KV_HEADS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     """Merge the results of the splits. Each program handles one row of one tile."""
-    tile, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tile, group, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if row // GROUP < tl.load(tiles + 4 * tile + 1):
         splits, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, WIDTH)
-        parts, is_split = ((tile * NUM_KV_HEADS + kv_head) * ROWS + row) * num_splits + splits, splits < num_splits
+        parts, is_split = ((tile * NUM_GROUPS + group) * ROWS + row) * num_splits + splits, splits < num_splits
         logs = tl.load(log_totals + parts, is_split, _LOWEST)
         weights = tl.exp2(logs - tl.max(logs, 0))
         results = tl.load(partials + parts[:, None] * WIDTH + columns, is_split[:, None], 0.0)
         token = tl.load(tiles + 4 * tile).to(tl.int64) + row // GROUP
-        place = output + ((token * NUM_KV_HEADS + kv_head) * GROUP + row % GROUP) * HEAD_SIZE
-        tl.store(place + columns, tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0), columns < HEAD_SIZE)
+        place = output + ((token * NUM_GROUPS + group) * GROUP + row % GROUP) * VALUE_SIZE
+        tl.store(place + columns, tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0), columns < VALUE_SIZE)
