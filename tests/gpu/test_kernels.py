@@ -84,6 +84,14 @@ def test_latent_attention(device, dtype, num_programs, num_heads, front, value_s
     )
 
 
+@slow
+def test_chunked_attention_passes_the_start_up_check_and_a_sliding_window_does_not(device, monkeypatch):
+    variant = kernel_check.Variant((2, 1, 16, 16), torch.float32, num_heads=1, scale=0.25, window=40, is_chunked=True)
+    assert kernel_check.attends_right(variant, device)
+    monkeypatch.setattr(TritonAttention, "is_chunked", property(lambda _: False, lambda *_: None), raising=False)
+    assert not kernel_check.attends_right(variant, device)
+
+
 def test_the_start_up_check_finds_attention_that_passes_its_window(device, monkeypatch):
     variant = kernel_check.Variant((2, 1, 64, 16), torch.float32, num_heads=1, scale=0.25, window=100)
     assert kernel_check.attends_right(variant, device)

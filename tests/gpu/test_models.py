@@ -17,6 +17,7 @@ from baton_worker.runner.forward.general import GeneralForward
 from tests import checkpoints
 from tests.steps import Pool, Sequence, expected_scores, load, random_tokens
 
+pytestmark = pytest.mark.filterwarnings("ignore:All-NaN")  # the interpreter's, in the start-up check
 slow = pytest.mark.slow
 SMALL = {"num_key_value_heads": 1, "num_attention_heads": 2}  # the interpreter's time grows with the heads
 
@@ -28,7 +29,6 @@ ONE_WINDOW = SMALL | {"num_hidden_layers": 1, "layer_types": ["sliding_attention
 ONE_LATENT = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
 
 
-@pytest.mark.filterwarnings("ignore:All-NaN")  # the interpreter's, in the start-up check
 @pytest.mark.parametrize(
     ("architecture", "changes", "path"),
     [
@@ -63,6 +63,13 @@ def test_prompts_and_then_single_tokens_score_as_in_transformers(
             own += [score.chosen for score in result.scores]
     for sequence, own in zip(sequences, scores, strict=True):
         np.testing.assert_allclose(own, expected_scores(folder, sequence.token_ids), atol=2e-4)
+
+
+@slow
+def test_half_precision_experts_pass_the_check_of_the_decoder_in_float32(device, tmp_path):
+    folder = checkpoints.build("gpt_oss", tmp_path, **ONE_WINDOW, num_local_experts=2)
+    runner = load(folder, device=str(device), dtype="float16", max_running=1)
+    assert isinstance(runner._forward._forward, TorchForward)
 
 
 @slow

@@ -50,7 +50,8 @@ def test_transposed_and_alternating_experts_are_read_in_place_however_many_token
         make = Maker(backend, place)
         stored, bias = make.normal(3, HIDDEN, 32, spread=0.2), make.normal(3, 32)
         gate_up = backend.linear(*(Weights(stored.mT[:, i::2], bias[:, i::2]) for i in (0, 1)), gated=True)
-        assert (gate_up.weight.data_ptr() == stored.data_ptr()) == isinstance(backend, GpuBackend)
+        if isinstance(backend, GpuBackend):
+            assert gate_up.whole.weight.data_ptr() == stored.data_ptr()
         down = backend.linear(Weights(make.normal(3, 16, HIDDEN).mT, make.normal(3, HIDDEN)))
         run = backend.compile_part(Experts(gate_up, down, Activation(1.702, 0.0, 1.5, 1.0)))
         choices = 2 * make.normal(520, 2).argsort(dim=1)

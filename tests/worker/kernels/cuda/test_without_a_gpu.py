@@ -54,13 +54,13 @@ def is_pipelined(kernel):
 
 @pytest.mark.parametrize(
     ("head_size", "window", "softcap", "has_sinks"),
-    [(128, None, None, False), pytest.param(256, 4096, 50.0, True, marks=pytest.mark.slow)],
+    [(128, (8192, True), None, False), pytest.param(256, (4096, False), 50.0, True, marks=pytest.mark.slow)],
 )
 def test_attention_compiles_to_tensor_cores_and_asynchronous_loads(compiled, head_size, window, softcap, has_sinks):
     from baton_worker.kernels.cuda.attention import TritonAttention
 
     pages, query = torch.empty(1, 2, 8, 64, head_size).bfloat16(), torch.empty(3, 32, head_size).bfloat16()
-    spans = Spans(np.int32([0, 1, 3]), np.int32([0, 0]), np.int32([[0], [0]]), window)
+    spans = Spans(np.int32([0, 1, 3]), np.int32([0, 0]), np.int32([[0], [0]]), *window)
     TritonAttention(spans, pages, 64).attend(pages, query, 0.1, softcap, torch.empty(32) if has_sinks else None)
     assert [kernel.name for kernel in compiled] == ["attend", "merge"] * 2
     assert all(map(is_pipelined, compiled[::2]))

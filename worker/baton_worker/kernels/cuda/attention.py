@@ -38,6 +38,7 @@ class TritonAttention:
 
     def __init__(self, spans: Spans, pages: Tensor, num_programs: int) -> None:
         self.window = spans.window
+        self.is_chunked = spans.is_chunked
         self._spans = spans
         self._block_size = pages.shape[3]
         self._num_programs = num_programs
@@ -56,8 +57,8 @@ class TritonAttention:
         The plan must have been used already. Both batches must have the same number of spans, each of one token, and
         the new block tables must not be longer than the old ones. The spans after the first `num_real` store no KV.
         """
-        (tiles,) = self._tiles
-        tiles.fields.copy_(torch.from_numpy(_cut(spans, np.arange(len(spans.starts)), 1)))
+        for tiles in self._tiles:
+            tiles.fields.copy_(torch.from_numpy(_cut(spans, np.arange(len(spans.starts)), 1)))
         self.slots.copy_(torch.from_numpy(_slots(spans, self._block_size, num_real)))
         self._tables[: spans.tables.size].copy_(torch.from_numpy(spans.tables.ravel()))
 
@@ -102,6 +103,7 @@ class TritonAttention:
                 BLOCK_SIZE=block_size,
                 KEYS=math.gcd(block_size, 64, max(_SMALLEST_SIDE, _KV_BYTES // num_sides // row_bytes)),
                 WINDOW=self.window,
+                IS_CHUNKED=self.is_chunked,
                 SOFTCAP=softcap,
                 num_warps=4 if is_half and tiles.num_rows * width < 128 * 128 else 8,
                 num_stages=3 if is_half else 2,

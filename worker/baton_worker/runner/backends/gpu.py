@@ -6,7 +6,7 @@ No op waits for the GPU, so a CUDA graph can capture a whole step.
 from typing import cast
 
 import torch
-from msgspec import structs
+from msgspec import Struct, structs
 from torch import Tensor
 
 from baton_worker.kernels.cuda import experts, rowwise
@@ -16,6 +16,28 @@ from baton_worker.runner.backends.reference import TorchBackend, TorchOps
 from baton_worker.runner.decoder.interface import FactorFunction, Linear, NotFusableError, Weights
 from baton_worker.runner.decoder.specs import Activation, Convolution, Heads, Norm, OfPositions, Recurrence, Routing
 from baton_worker.runner.forward.batch import ForwardBatch
+from baton_worker.runner.loading.deferred import DeferredTensor
+
+
+class AlternatingStack(Struct, frozen=True):
+    """Experts whose outputs alternate between gates and ups, as in gpt-oss. The kernel reads them in that order.
+
+    The start-up check also runs the decoder on torch's ops. For those, this reads like `Weights` with two halves.
+    """
+
+    gates: Weights
+    ups: Weights
+    whole: experts.Stack
+
+    @property
+    def weight(self) -> Tensor:
+        gates, ups = self.gates.weight, self.ups.weight
+        return DeferredTensor([gates, ups], 1, gates.dtype, gates.device)
+
+    @property
+    def bias(self) -> Tensor | None:
+        gates, ups = self.gates.bias, self.ups.bias
+        return None if gates is None or ups is None else torch.cat([gates, ups], dim=1)
 
 
 class GpuBackend(TorchBackend):
@@ -26,10 +48,9 @@ class GpuBackend(TorchBackend):
 
     def linear(self, *parts: Weights, gated: bool = False) -> Linear:
         """Experts stay where the model has them. They are most of its weights, and a second copy would not fit."""
-        if parts[0].weight.ndim == 2 or not gated:
-            return super().linear(*parts)
-        alternating = _alternating(*parts) if len(parts) == 2 else None
-        return _stack(super().linear(*([alternating] if alternating else parts)), has_halves=alternating is None)
+        if gated and len(parts) == 2 and parts[0].weight.ndim == 3 and (whole := _alternating(*parts)):
+            return AlternatingStack(parts[0], parts[1], whole)
+        return super().linear(*parts, gated=gated)
 
     def check_recurrent(self, convolution: Convolution, recurrence: Recurrence | None) -> None:
         if len(convolution.weight) > MAX_TAPS:
@@ -53,7 +74,8 @@ class GpuOps(TorchOps):
     def add_experts(
         self, source: Tensor, choices: Tensor, weights: Tensor, gate_up: Linear, down: Linear, activation: Activation
     ) -> None:
-        self._add(experts.mix(source, choices, weights, cast(experts.Stack, gate_up), _stack(down), _gate(activation)))
+        first = gate_up.whole if isinstance(gate_up, AlternatingStack) else _stack(gate_up, has_halves=True)
+        self._add(experts.mix(source, choices, weights, first, _stack(down), _gate(activation)))
 
     def project_heads(self, source: Tensor, stack: Linear) -> Tensor:
         weight = cast(Weights, stack).weight
@@ -124,16 +146,16 @@ def recurrent_plan(batch: ForwardBatch) -> TritonRecurrence:
     return plans[column]
 
 
-def _alternating(gates: Weights, ups: Weights) -> Weights | None:
-    """If these are the even and the odd outputs of one stack, as in gpt-oss, a view of that whole stack."""
+def _alternating(gates: Weights, ups: Weights) -> experts.Stack | None:
+    """If these are the even and the odd outputs of one stack, a view of that whole stack."""
     even, odd = gates.weight, ups.weight
     (num_experts, num_outputs, num_inputs), (expert_stride, pair_stride, input_stride) = even.shape, even.stride()
     if odd.stride() != even.stride() or 2 * (odd.data_ptr() - even.data_ptr()) != pair_stride * even.itemsize:
         return None
     whole = even.as_strided((num_experts, 2 * num_outputs, num_inputs), (expert_stride, pair_stride // 2, input_stride))
     if gates.bias is None or ups.bias is None:
-        return Weights(whole)
-    return Weights(whole, torch.stack([gates.bias, ups.bias], dim=2).flatten(1))
+        return experts.Stack(whole, None)
+    return experts.Stack(whole, torch.stack([gates.bias, ups.bias], dim=2).flatten(1))
 
 
 def _stack(linear: Linear, *, has_halves: bool = False) -> experts.Stack:

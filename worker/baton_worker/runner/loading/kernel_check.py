@@ -34,6 +34,7 @@ class Variant(Struct, frozen=True):
     softcap: float | None = None
     has_sinks: bool = False
     value_size: int | None = None  # This is set if the pages hold only keys.
+    is_chunked: bool = False
 
 
 def verify(check: StartupCheck, forward: Forward, layout: KVLayout, device: torch.device) -> None:
@@ -50,7 +51,7 @@ def verify(check: StartupCheck, forward: Forward, layout: KVLayout, device: torc
             sinks: Tensor | None,
             value_size: int | None = None,
         ) -> Tensor:
-            options = self.window, softcap, sinks is not None, value_size
+            options = self.window, softcap, sinks is not None, value_size, self.is_chunked
             variants.add(Variant(pages.shape[1:], pages.dtype, query.shape[1], scale, *options))
             return super().attend(pages, query, scale, softcap, sinks, value_size)
 
@@ -70,17 +71,20 @@ def attends_right(variant: Variant, device: torch.device) -> bool:
     num_sides, num_kv_heads, block_size, head_size = variant.page_shape
     random = torch.Generator().manual_seed(0)
     reach = variant.window or 0
-    starts, lengths = np.array([0, reach + 37, reach + 200], np.int32), np.array([1, _PROMPT_TOKENS, 1], np.int32)
+    prompt_start = max(0, reach - 37) if variant.is_chunked else reach + 37  # The prompt crosses into a new chunk.
+    starts, lengths = np.array([0, prompt_start, reach + 200], np.int32), np.array([1, _PROMPT_TOKENS, 1], np.int32)
     num_blocks = int(starts[-1]) // block_size + 1
     tables = torch.randperm(3 * num_blocks, generator=random, dtype=torch.int32).view(3, -1)
-    spans = Spans(np.array([0, *lengths.cumsum()], np.int32), starts, tables.numpy(), variant.window)
+    spans = Spans(
+        np.array([0, *lengths.cumsum()], np.int32), starts, tables.numpy(), variant.window, variant.is_chunked
+    )
 
     def normal(*shape: int, spread: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=random) * spread).to(variant.dtype)
 
     pages = torch.full((3 * num_blocks, *variant.page_shape), torch.nan, dtype=variant.dtype)
     for table, start, length in zip(tables, starts, lengths, strict=True):
-        seen = torch.arange(max(0, start - reach + 1) if reach else 0, start + length)
+        seen = torch.arange(spans.first_seen(start), start + length)
         pages[table[seen // block_size], :, :, seen % block_size] = normal(
             len(seen), num_sides, num_kv_heads, head_size
         )

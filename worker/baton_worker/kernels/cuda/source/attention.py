@@ -38,6 +38,7 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,  # divides BLOCK_SIZE, so that a round of the loop reads one page
     WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> None:
     FRONT: tl.constexpr = HEAD_SIZE - VALUE_SIZE
@@ -57,7 +58,7 @@ def attend(
 
     oldest, end = 0, start + length
     if WINDOW is not None:
-        oldest = tl.maximum(start - WINDOW + 1, 0)
+        oldest = _first_seen(start, WINDOW, IS_CHUNKED)
     first_round, num_rounds = oldest // KEYS, (end + KEYS - 1) // KEYS
     share = (num_rounds - first_round + num_splits - 1) // num_splits
     first_round += split * share
@@ -91,7 +92,7 @@ def attend(
             scores = (1 - 2 / (tl.exp(scores * (2 * scale / SOFTCAP)) + 1)) * (SOFTCAP * _LOG2_E)
         is_visible = at[None, :] <= positions
         if WINDOW is not None:
-            is_visible &= at[None, :] > positions - WINDOW
+            is_visible &= at[None, :] >= _first_seen(positions, WINDOW, IS_CHUNKED)
         scores = tl.where(is_visible, scores, float("-inf"))
 
         raised = tl.maximum(largest, tl.max(scores, 1))
@@ -135,3 +136,8 @@ def merge(
         token = tl.load(tiles + 4 * tile).to(tl.int64) + row // GROUP
         place = output + ((token * NUM_GROUPS + group) * GROUP + row % GROUP) * VALUE_SIZE
         tl.store(place + columns, tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0), columns < VALUE_SIZE)
+
+
+@triton.jit
+def _first_seen(positions: tl.tensor, WINDOW: tl.constexpr, IS_CHUNKED: tl.constexpr) -> tl.tensor:
+    return positions - positions % WINDOW if IS_CHUNKED else tl.maximum(positions - WINDOW + 1, 0)

@@ -131,7 +131,9 @@ def grouped_product(
         columns, depths = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
         is_column, outputs = columns < NUM_OUTPUTS, columns
         if HAS_HALVES:
-            outputs = columns // 2 + columns % 2 * (NUM_OUTPUTS // 2)
+            own = tl.arange(0, COLUMNS)  # The tile has halves too.
+            within = tl.program_id(0) * (COLUMNS // 2) + own % (COLUMNS // 2)
+            is_column, outputs = within < NUM_OUTPUTS // 2, own // (COLUMNS // 2) * (NUM_OUTPUTS // 2) + within
 
         lefts = source + (pairs // PAIRS_PER_ROW)[:, None] * source_stride + depths[None, :]
         rights = stack + expert.to(tl.int64) * expert_stride
@@ -146,7 +148,10 @@ def grouped_product(
             result += tl.load(bias + expert * NUM_OUTPUTS + outputs, is_column, 0.0).to(tl.float32)[None, :]
 
         if weights is None:
-            gates, ups = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2]))
+            if HAS_HALVES:
+                gates, ups = tl.split(tl.permute(tl.reshape(result, [ROWS, 2, COLUMNS // 2]), 0, 2, 1))
+            else:
+                gates, ups = tl.split(tl.reshape(result, [ROWS, COLUMNS // 2, 2]))
             halved = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
             targets = output + pairs[:, None] * (NUM_OUTPUTS // 2) + halved
             is_target = is_row[:, None] & (halved < NUM_OUTPUTS // 2)
