@@ -134,7 +134,7 @@ def _select(stack: DeferredTensor, index: int) -> Tensor:
 
 def _gather(table: DeferredTensor, indexes: Tensor) -> Tensor:
     """`table[indexes]`, computed from only the parts that it needs."""
-    indexes = indexes.cpu()  # They can then index a part on any device.
+    indexes = indexes.cpu().contiguous()  # They can then index a part on any device.
     if table.axis or len(table.parts) == 1:
         rows = [part[indexes] for part in table.parts]
         return torch.cat(rows, table.axis - table.ndim).to(table.device, table.dtype)
