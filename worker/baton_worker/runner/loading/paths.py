@@ -133,8 +133,6 @@ class PathChooser(Struct, frozen=True, kw_only=True):
     def _path(
         self, forward: Forward, attention: Sequence[AttentionLayer], recurrent: Sequence[RecurrentLayer]
     ) -> ForwardPath:
-        if hardware.runs_triton(self.device) and any(layer.is_chunked for layer in attention):
-            raise StartupError("The GPU's attention kernel has no chunked attention. Use --device cpu.")
         layout = KVLayout.plan(attention, recurrent, self.block_size, self.dtype)
         return ForwardPath(forward, layout, self._kernels(layout))
 
