@@ -22,6 +22,7 @@ Body = dict[str, Any]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 _POLL_SECONDS = 0.05
+_DRAIN_SECONDS = 0.5
 
 
 def post(path: str, *bodies: Body) -> Play:
@@ -96,10 +97,13 @@ def send_and_stall(data: bytes, num_connections: int, seconds: float) -> Play:
                 await writer.drain()
                 await asyncio.sleep(seconds)
                 status_line = await asyncio.wait_for(reader.readline(), _POLL_SECONDS)
+                if b" 200 " in status_line:
+                    rest = await asyncio.wait_for(reader.read(), _DRAIN_SECONDS)
+                    return "200" if rest.endswith(b"\r\n0\r\n\r\n") else "cut off"
             except ConnectionError:
                 return "cut off"
             except TimeoutError:
-                return "unanswered"
+                return "still open"
             return status_line.split()[1].decode() if status_line else "closed"
 
     async def play(fleet: Fleet) -> str:

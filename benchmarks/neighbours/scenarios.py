@@ -113,7 +113,7 @@ def too_many_documents(size: int) -> Play:
 
 @_scenario(min(MAX_MESSAGES, _MAX_CONTAINERS, _MAX_KEYS // 2), "messages")
 def many_messages(size: int) -> Play:
-    return post(CHAT, {"messages": [{"role": "user", "content": "a"}] * size})
+    return post(CHAT, _chat(messages=[{"role": "user", "content": "a"}] * size))
 
 
 @_scenario(_MAX_CONTAINERS, "arrays")
@@ -232,9 +232,9 @@ def waiting_prompt(size: int) -> Play:
 # Slow clients
 
 
-@_scenario(50, "clients")
+@_scenario(10, "clients")
 def unread_replies(size: int) -> Play:
-    body = _chat(max_tokens=10_000, logprobs=True, top_logprobs=_TOP, n=2, stream=True)
+    body = _chat(max_tokens=10_000, logprobs=True, top_logprobs=_TOP, n=12, stream=True)
     return send_and_stall(request_bytes(CHAT, body), size, 2 * _PAST_TIMEOUT)
 
 

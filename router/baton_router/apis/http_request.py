@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
@@ -16,6 +16,7 @@ from baton_router.clients.deadlines import receive_within
 from baton_router.clients.open_requests import OpenRequest, OpenRequests
 from baton_router.intake import body
 from baton_router.intake.service import IntakeService, RequestInfo
+from baton_router.intake.threads import run_in_thread
 from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import GuardError, RequestError
 from baton_shared.log_privacy import describe_error
@@ -102,7 +103,11 @@ class HttpRequest:
         finally:
             output.close()
         self._name_workers(output)
-        return self.respond(await reply.whole(totals))
+        whole = await reply.whole(totals)
+        if output.rendered_requests[0].sampling.num_logprobs is None:
+            return self.respond(whole)
+        data = await run_in_thread(self.info.tenant, b"".join, _encode_in_pieces(whole))  # it may be tens of megabytes
+        return web.Response(body=data, headers=self.headers, content_type="application/json")
 
     async def send_in_slices(self, whole: web.Response) -> web.StreamResponse:
         """Send a large reply at the client's pace. Until it has been read, it counts against the tenant."""
@@ -212,6 +217,22 @@ class HttpRequest:
     def _name_workers(self, output: RequestOutput) -> None:
         self.headers["x-baton-context-worker"] = output.dispatched_requests[0].context_worker
         self.headers["x-baton-generation-worker"] = output.dispatched_requests[0].generation_worker
+
+
+def _encode_in_pieces(data: object) -> Iterator[bytes]:
+    """The JSON of `data`. One call of the encoder would hold the GIL until it had copied all of it."""
+    if isinstance(data, dict) and data:
+        for index, (key, value) in enumerate(data.items()):
+            yield b"%b%b:" % (b"," if index else b"{", _encode(key))
+            yield from _encode_in_pieces(value)
+        yield b"}"
+    elif isinstance(data, list) and data:
+        for index, value in enumerate(data):
+            yield b"," if index else b"["
+            yield from _encode_in_pieces(value)
+        yield b"]"
+    else:
+        yield _encode(data)
 
 
 def _max_backlog_bytes(response: EventStream, output: RequestOutput) -> int:

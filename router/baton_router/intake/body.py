@@ -1,5 +1,6 @@
 """Reads a JSON body into its typed form and enforces the limits on its size. Errors name the field that is wrong."""
 
+import asyncio
 import codecs
 import functools
 import re
@@ -17,10 +18,11 @@ MAX_NESTING = 64
 
 # Decoding makes a Python object for each value, and holds the GIL until it is done. So the size in bytes is not enough
 # of a limit. Each row has the characters that stand for one such thing, the most that there may be, and their name.
-MAX_COUNTS = ((b"[{", 250_000, "arrays and objects"), (b":", 500_000, "keys"), (b",", 2_000_000, "values"))
+MAX_COUNTS = ((b"[{", 250_000, "arrays and objects"), (b":", 200_000, "keys"), (b",", 2_000_000, "values"))
 
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _SLICE_BYTES = 2**18  # a large body is scanned in slices, so that other threads get the GIL in between
+_THREADED_JOIN_BYTES = 2**20  # from this size on, joining bytes releases the GIL
 _FAULT = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -37,14 +39,19 @@ class Unsupported:
 async def receive(http: web.Request) -> bytes:
     """Read the body's bytes, and refuse a body that is too large or that does not match its headers."""
     limit = http.client_max_size
+    if (http.content_length or 0) > limit:
+        raise _too_large(limit)
+    # aiohttp's own `read` would take in megabytes in one turn of the event loop, and then copy the whole body there.
+    pieces, num_bytes = [], 0
     try:
-        if (http.content_length or 0) > limit:
-            raise _too_large(limit)
-        return await http.read()
-    except web.HTTPRequestEntityTooLarge as error:
-        raise _too_large(limit) from error
+        while piece := await http.content.readany():
+            pieces.append(piece)
+            num_bytes += len(piece)
+            if num_bytes > limit:
+                raise _too_large(limit)
     except web.RequestPayloadError as error:
         raise RequestError("The request body does not match its Content-Encoding or its length.") from error
+    return await asyncio.to_thread(b"".join, pieces) if num_bytes > _THREADED_JOIN_BYTES else b"".join(pieces)
 
 
 def decode(data: bytes, schema: type[T]) -> T:

@@ -7,12 +7,12 @@ from baton_shared.errors import RequestError
 
 # The routes that only count or convert tokens take this many, or the model's context length if that is more.
 MAX_COUNTED_TOKENS = 1_000_000
-# Each prompt carries its own copy of `logit_bias` to its workers. This is more than any one vocabulary.
+# Each prompt carries its own copy of `logit_bias` to its workers.
 MAX_BIASES = 300_000
 MAX_REPEATED_TOKENS = 4_000_000  # of prompts, over all the choices that repeat them
 # Both of these count each token's own logprob and its alternatives, over all choices.
 MAX_PROMPT_LOGPROBS = 1_000_000
-MAX_UNSTREAMED_LOGPROBS = 4_000_000
+MAX_UNSTREAMED_LOGPROBS = 1_000_000
 
 
 def check_biases(request: ParsedRequest, num_prompts: int) -> None:

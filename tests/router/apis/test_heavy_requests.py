@@ -61,7 +61,7 @@ async def test_logprobs_lower_the_default_length_only_of_a_reply_that_is_held_wh
     many = {"logprobs": True, "top_logprobs": 20, "n": 128}
     router.fleet.say("")
     await router.accepted(CHAT, **many)
-    assert router.rendered.sampling.max_tokens == 4_000_000 // (128 * 21)
+    assert router.rendered.sampling.max_tokens == 1_000_000 // (128 * 21)
     await router.accepted(CHAT, **many, stream=True)
     assert router.rendered.sampling.max_tokens == 8192 - len(router.rendered.prompt)
 
