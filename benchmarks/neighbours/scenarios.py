@@ -11,7 +11,7 @@ from baton_router.apis.fields import MAX_DOCUMENTS, MAX_TOOLS
 from baton_router.constraints.schemas import MAX_PARTS
 from baton_router.constraints.text import MAX_GRAMMAR_LENGTH
 from baton_router.intake import limits
-from baton_router.intake.body import MAX_COUNTS
+from baton_router.intake.body import MAX_COUNTS, MAX_STRINGS
 from baton_router.intake.request import MAX_CHOICES
 from baton_shared.rendering.turns import MAX_MESSAGES
 from benchmarks.neighbours.fleets import CLIENT_TIMEOUT_SECONDS, STEP_SECONDS, VOCAB_SIZE, Shape
@@ -128,6 +128,11 @@ def many_keys(size: int) -> Play:
 
 @_scenario(_MAX_VALUES, "values")
 def many_values(size: int) -> Play:
+    return post(CHAT, _chat(documents=[{"numbers": [12345] * size}]))
+
+
+@_scenario(MAX_STRINGS - 100, "strings")
+def many_strings(size: int) -> Play:
     return post(CHAT, _chat(documents=[{"words": ["word"] * size}]))
 
 

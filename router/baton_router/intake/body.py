@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
@@ -18,7 +19,8 @@ MAX_NESTING = 64
 
 # Decoding makes a Python object for each value, and holds the GIL until it is done. So the size in bytes is not enough
 # of a limit. Each row has the characters that stand for one such thing, the most that there may be, and their name.
-MAX_COUNTS = ((b"[{", 250_000, "arrays and objects"), (b":", 200_000, "keys"), (b",", 2_000_000, "values"))
+MAX_COUNTS = ((b"[{", 250_000, "arrays and objects"), (b":", 200_000, "keys"), (b",", 1_100_000, "values"))
+MAX_STRINGS = 500_000  # A string costs more than another value.
 
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _SLICE_BYTES = 2**18  # a large body is scanned in slices, so that other threads get the GIL in between
@@ -102,6 +104,8 @@ def _check_counts(data: bytes) -> None:
     for marks, limit, what in MAX_COUNTS:
         if len(data) > limit and _count(data, marks) > limit and len(_outside_strings(data, marks)) > limit:
             raise RequestError(f"The request body has more than {limit} {what}. Send less.", status=413)
+    if len(data) > MAX_STRINGS and sum(text.count(b'"') for text in _without_escapes(data)) > 2 * MAX_STRINGS:
+        raise RequestError(f"The request body has more than {MAX_STRINGS} strings. Send less.", status=413)
 
 
 def _nests_too_deep(data: bytes) -> bool:
@@ -123,14 +127,21 @@ def _count(data: bytes, marks: bytes) -> int:
     return sum(len(data[at : at + _SLICE_BYTES].translate(None, others)) for at in range(0, len(data), _SLICE_BYTES))
 
 
-def _outside_strings(data: bytes, marks: bytes) -> bytes:
-    """The characters of the JSON text `data` that are among `marks` and are not inside a string."""
-    found, is_inside, escape = [], False, b""
+def _without_escapes(data: bytes) -> Iterator[bytes]:
+    """The JSON text in slices, in which every quote that is left begins or ends a string."""
+    escape = b""
     for at in range(0, len(data), _SLICE_BYTES):
         text = escape + data[at : at + _SLICE_BYTES]
         if b'\\"' in text or text.endswith(b"\\"):
             text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if text.endswith(b"\\") else b""  # it escapes the next slice's first character
+        yield text
+
+
+def _outside_strings(data: bytes, marks: bytes) -> bytes:
+    """The characters of the JSON text `data` that are among `marks` and are not inside a string."""
+    found, is_inside = [], False
+    for text in _without_escapes(data):
         # Pairs of adjacent quotes can be dropped first: they enclose no mark, and dropping both leaves every other mark
         # inside or outside a string as before.
         pieces = text.translate(None, _all_but(marks + b'"')).replace(b'""', b"").split(b'"')

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from baton_router.intake import body
-from baton_router.intake.body import MAX_NESTING, decode
+from baton_router.intake.body import MAX_NESTING, MAX_STRINGS, decode
 from baton_shared.errors import RequestError
 
 
@@ -57,3 +57,9 @@ def test_counts_are_limited_exactly_whatever_the_strings_hold(monkeypatch, slice
             monkeypatch.setattr(body, "MAX_COUNTS", [(marks, count - 1, what)])
             with pytest.raises(RequestError, match=what):
                 decode(data, Any)
+
+
+def test_strings_are_counted_by_the_quotes_that_are_not_escaped():
+    assert len(decode(json.dumps(['"\\'] * MAX_STRINGS).encode(), list)) == MAX_STRINGS
+    with pytest.raises(RequestError, match="strings"):
+        decode(json.dumps(["\\"] * (MAX_STRINGS + 1)).encode(), list)

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from baton_worker.kernels import torch_private
 
 aten = torch.ops.aten
 
@@ -28,7 +29,7 @@ class DeferredTensor(Tensor):
     def __new__(cls, parts: Sequence[Tensor], axis: int, dtype: torch.dtype, device: torch.device) -> Self:
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = torch_private.tensor_without_storage(cls, shape, dtype, device)
         self.parts, self.axis = parts, axis % len(shape)
         return self
 
@@ -46,7 +47,7 @@ class DeferredTensor(Tensor):
             return _gather(args[0], args[1])
         if function is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype == torch.int64:
             return _gather(args[0], args[1][0])
-        args, kwargs = tree_map_only(DeferredTensor, computed, (args, kwargs or {}))
+        args, kwargs = torch_private.map_nested(DeferredTensor, computed, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
@@ -58,7 +59,7 @@ class PlannedTensor(DeferredTensor):
         first, *others = args
         if function in (aten.alias.default, aten.detach.default):
             return cls(first.parts, first.axis, first.dtype, first.device)
-        if function is aten._to_copy.default:
+        if function is torch_private.CONVERSION:
             return cls.of(first, kwargs.get("dtype"), kwargs.get("device"))
         if function is aten.transpose.int:
             one, other = (axis % first.ndim for axis in others)
@@ -90,7 +91,7 @@ def replace_weights(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> No
     """Replace each parameter and buffer in turn. Tied ones stay tied."""
     places: dict[int, list[tuple[Any, str]]] = {}
     for module in model.modules():
-        for tensors in (module._parameters, module._buffers):
+        for tensors in torch_private.own_tensors(module):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     places.setdefault(id(tensor), []).append((tensors, name))
@@ -99,7 +100,7 @@ def replace_weights(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> No
         old = holder[name]
         new = replace(old)
         if isinstance(old, nn.Parameter):
-            vars(new)["_is_param"] = True  # `nn.Parameter(new)` would compute a deferred tensor.
+            torch_private.mark_as_parameter(new)  # `nn.Parameter(new)` would compute a deferred tensor.
         for holder, name in tied:
             holder[name] = new
 
