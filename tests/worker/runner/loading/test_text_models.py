@@ -37,6 +37,7 @@ CONFIGS = {
     "qwen3_vl_moe": wrapped(QWEN | EXPERTS | {"moe_intermediate_size": 48}, QWEN_VISION),
     "mistral3": wrapped(MISTRAL4 | {"model_type": "mistral4"}, VISION | {"model_type": "pixtral", "head_dim": 16}),
     "mistral4": MISTRAL4,
+    "minimax_m3_vl": wrapped(checkpoints.CONFIGS["minimax_m3_vl_text"], VISION, projector_hidden_size=16),
     "llama4": wrapped(
         checkpoints.CONFIGS["llama4_text"],
         VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16, "image_size": 28},

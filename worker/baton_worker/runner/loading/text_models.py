@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutput
 # In these multimodal models, a prompt of only text passes through the text model unchanged. Other multimodal models
 # shift the positions or change the mask. The start-up check would miss that, because it runs only the text model.
 MULTIMODAL_TYPES = frozenset(
-    {"gemma3", "gemma4", "idefics3", "kimi_k25", "llama4", "mistral3", "smolvlm"}
+    {"gemma3", "gemma4", "idefics3", "kimi_k25", "llama4", "minimax_m3_vl", "mistral3", "smolvlm"}
     | {"qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen4", "qwen4_moe"}
 )
 # The prefixes under which multimodal checkpoints keep their text model. Vision and audio weights are never read.
@@ -44,6 +44,10 @@ class TextModelWithHead(PreTrainedModel):
 # Qwen3-VL's published experts are transposed. transformers knows that only of the multimodal model.
 register_checkpoint_conversion_mapping(
     TextModelWithHead.__name__, get_checkpoint_conversion_mapping("qwen3_vl_moe"), overwrite=True
+)
+# The same goes for the names of MiniMax M3's published tensors.
+register_checkpoint_conversion_mapping(
+    "MiniMaxM3VLForCausalLM", get_checkpoint_conversion_mapping("minimax_m3_vl"), overwrite=True
 )
 
 
