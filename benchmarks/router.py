@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
 from baton_shared.checkpoint import Checkpoint
-from baton_shared.network import allow_many_connections
+from baton_shared.wire.network import allow_many_connections
 from benchmarks.harness.client import BenchmarkError
 from benchmarks.harness.figures import take_turns
 from benchmarks.harness.own_fleet import Fleet, running

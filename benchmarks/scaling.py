@@ -16,9 +16,9 @@ from baton_router.fleet.worker_state import WorkerState
 from baton_router.placement.planner import RoutePlanner
 from baton_shared import table
 from baton_shared.block_keys import HINT_BYTES, Chain
-from baton_shared.messages import CacheFormat, Serving, StartRequest, Status
 from baton_shared.sampling import Sampling
-from baton_shared.signing import Keyring
+from baton_shared.wire.messages import CacheFormat, Serving, StartRequest, Status
+from baton_shared.wire.signing import Keyring
 from baton_worker.cache.kinds import Attention
 from baton_worker.cache.pool import Pool
 from baton_worker.cache.prompt import Prompt

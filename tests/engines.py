@@ -8,8 +8,8 @@ from itertools import count
 
 import msgspec
 
-from baton_shared.messages import Failed, Reuse, Source, StartRequest
 from baton_shared.sampling import Sampling
+from baton_shared.wire.messages import Failed, Reuse, Source, StartRequest
 from baton_worker.engine.loop import Engine
 from baton_worker.relay.outbox import Outbox
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from baton_shared.checkpoint import Checkpoint
-from baton_shared.network import allow_many_connections
+from baton_shared.wire.network import allow_many_connections
 from benchmarks.harness.client import BenchmarkError
 from benchmarks.harness.stand_in import write_stand_in
 from benchmarks.neighbours import fleets

@@ -12,10 +12,10 @@ from baton_router.fleet.link import TICK_SECONDS, Link
 from baton_router.fleet.view import FleetView
 from baton_router.settings import RouterSettings
 from baton_shared.errors import RequestError
-from baton_shared.messages import Role
 from baton_shared.sampling import Sampling
-from baton_shared.signing import Keyring
 from baton_shared.table import Registration
+from baton_shared.wire.messages import Role
+from baton_shared.wire.signing import Keyring
 from baton_worker.settings import WorkerSettings
 from benchmarks.harness.client import BenchmarkError
 from benchmarks.simulation.event_loop import run_in_virtual_time

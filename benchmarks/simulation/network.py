@@ -8,7 +8,7 @@ import msgspec
 
 from baton_router.fleet.affinity import Affinity
 from baton_router.fleet.discovery import BATCH_SECONDS
-from baton_shared.messages import PrefixQuery, Question, Source
+from baton_shared.wire.messages import PrefixQuery, Question, Source
 from baton_worker.transfer.provider import BlockProvider
 
 LINK_BYTES_PER_SECOND = 20e9

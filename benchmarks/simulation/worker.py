@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from baton_router.fleet.link import Link
-from baton_shared.messages import STATUS_SECONDS, Frame, Heartbeat, Status, Waiting
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.table import Model, TableWriter
+from baton_shared.wire.messages import STATUS_SECONDS, Frame, Heartbeat, Status, Waiting
 from baton_worker.engine.grammar import Grammars
 from baton_worker.engine.loop import Engine
 from baton_worker.relay.admission import Admission

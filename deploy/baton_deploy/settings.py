@@ -5,8 +5,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from baton_router.admin.scaling import MAX_WORKERS
-from baton_shared.messages import Role
 from baton_shared.settings import Group, setting
+from baton_shared.wire.messages import Role
 
 
 class FileSettings(Struct, kw_only=True, frozen=True):

@@ -21,12 +21,13 @@ from baton_router.fleet.discovery import Discovery
 from baton_router.fleet.registry import WorkerRegistry
 from baton_router.intake.tenants import Tenants
 from baton_router.settings import LISTENER_VARIABLE, RouterSettings
-from baton_shared import network, table
+from baton_shared import table
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError
-from baton_shared.log_privacy import censor_uncaught_errors
+from baton_shared.logs.privacy import censor_uncaught_errors
 from baton_shared.rendering.renderer import Renderer
-from baton_shared.signing import Keyring
+from baton_shared.wire import network
+from baton_shared.wire.signing import Keyring
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import msgspec
 
-from baton_shared.signing import Key
+from baton_shared.wire.signing import Key
 
 KEY_BYTES = 32
 TOKEN_BYTES = 4

@@ -11,9 +11,9 @@ import aiohttp
 import msgspec
 
 from baton_shared import table
-from baton_shared.messages import Frame, Open, Source, StartRequest
 from baton_shared.sampling import Sampling
-from baton_shared.signing import Keyring, seal_envelope, seal_question
+from baton_shared.wire.messages import Frame, Open, Source, StartRequest
+from baton_shared.wire.signing import Keyring, seal_envelope, seal_question
 from tests.fleet import PATIENCE_SECONDS, SECRET
 
 KEYRING = Keyring(SECRET)

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from baton_shared.messages import Accepted, Renew, Resume
+from baton_shared.wire.messages import Accepted, Renew, Resume
 from tests import checkpoints
 from tests.fleet import Fleet, eventually
 from tests.fleets.calls import Call, at_once, complete, completion, prompt, relay

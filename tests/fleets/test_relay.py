@@ -7,11 +7,11 @@ import aiohttp
 import msgspec
 import pytest
 
-from baton_shared.capabilities import CAPABILITIES
-from baton_shared.messages import Accepted, Failed, PromptScores
 from baton_shared.rendering.chat import Chat, Controls
 from baton_shared.sampling import Sampling
-from baton_shared.signing import Keyring, seal_envelope
+from baton_shared.wire.capabilities import CAPABILITIES
+from baton_shared.wire.messages import Accepted, Failed, PromptScores
+from baton_shared.wire.signing import Keyring, seal_envelope
 from baton_worker.relay.outbox import SCORES_PER_FRAME
 from tests.fleet import SECRET, eventually
 from tests.fleets.calls import KEYRING, complete, prompt, relay

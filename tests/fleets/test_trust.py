@@ -13,8 +13,8 @@ import redis
 from aiohttp import web
 
 from baton_shared import table
-from baton_shared.messages import Open
-from baton_shared.signing import Keyring, Receiver
+from baton_shared.wire.messages import Open
+from baton_shared.wire.signing import Keyring, Receiver
 from tests.fleet import SECRET, Fleet, eventually, free_port
 from tests.fleets.calls import KEYRING, Call, complete, completion, prompt, registration_of
 

@@ -5,7 +5,7 @@ from hashlib import sha256
 from itertools import takewhile
 
 from baton_shared.block_keys import Branch, Chain, root_key
-from baton_shared.signing import Key
+from baton_shared.wire.signing import Key
 
 ROOT = bytes(range(32))
 

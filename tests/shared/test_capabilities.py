@@ -3,9 +3,9 @@ from typing import get_args
 import msgspec
 import pytest
 
-from baton_shared.capabilities import CAPABILITIES, FIRST_CAPABILITIES, StrictDecoder, minimal, needed_by
-from baton_shared.messages import Command, Source, StartRequest
 from baton_shared.sampling import ReasoningBudget, Sampling
+from baton_shared.wire.capabilities import CAPABILITIES, FIRST_CAPABILITIES, StrictDecoder, minimal, needed_by
+from baton_shared.wire.messages import Command, Source, StartRequest
 
 PLAIN = StartRequest(
     request_id="a", phase="both", prompt=b"", outputs={0: []}, sampling=Sampling(max_tokens=1), root=b""

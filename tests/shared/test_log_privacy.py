@@ -6,7 +6,7 @@ import sys
 PROGRAM = """
 import asyncio, logging, sys, threading, warnings
 from baton_deploy.cli.main import _start_logging
-from baton_shared.log_privacy import censor_uncaught_errors
+from baton_shared.logs.privacy import censor_uncaught_errors
 
 _start_logging()
 censor_uncaught_errors()

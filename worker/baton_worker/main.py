@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvloop
 
-from baton_shared import network, table
+from baton_shared import table
 from baton_shared.checkpoint import Checkpoint
-from baton_shared.log_privacy import censor_uncaught_errors
+from baton_shared.logs.privacy import censor_uncaught_errors
 from baton_shared.rendering.renderer import Renderer
-from baton_shared.signing import Keyring, Receiver
+from baton_shared.wire import network
+from baton_shared.wire.signing import Keyring, Receiver
 from baton_worker.cache.capacity import core_quota
 from baton_worker.engine.grammar import Grammars
 from baton_worker.engine.loop import Engine

@@ -4,8 +4,8 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
-from baton_shared.messages import Status
-from baton_shared.signing import Reason
+from baton_shared.wire.messages import Status
+from baton_shared.wire.signing import Reason
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)

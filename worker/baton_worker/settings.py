@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from baton_shared.messages import Role
 from baton_shared.settings import Group, MemberSettings, setting
+from baton_shared.wire.messages import Role
 from baton_worker.gpus import is_gpu
 
 # Without --memory-fraction, a worker takes most of a GPU's memory.

@@ -15,7 +15,7 @@ from baton_deploy.client.saved_keys import with_saved_admin_key
 from baton_deploy.settings import DrainSettings, FileSettings, RenderSettings, ScaleSettings, StatusSettings, UpSettings
 from baton_router.settings import RouterSettings
 from baton_shared.errors import StartupError
-from baton_shared.signing import Keyring
+from baton_shared.wire.signing import Keyring
 from baton_worker.settings import WorkerSettings
 
 # The router's settings that affect a prompt. `baton render` takes these too.

@@ -14,8 +14,8 @@ from baton_deploy.cli.flags import add_flags, read_flags
 from baton_deploy.cli.mistakes import explain_command, explain_flags
 from baton_deploy.cli.settings_file import read_settings_file
 from baton_shared.errors import StartupError
-from baton_shared.log_privacy import OWN_PACKAGES, censor_log_records
-from baton_shared.request_log import TIME_FORMAT
+from baton_shared.logs.privacy import OWN_PACKAGES, censor_log_records
+from baton_shared.logs.request_log import TIME_FORMAT
 
 
 class _Parser(argparse.ArgumentParser):

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_deploy.client.router_client import RouterClient, RouterError
 from baton_deploy.settings import ClientSettings, DrainSettings, ScaleSettings, StatusSettings
 from baton_shared.errors import StartupError
-from baton_shared.network import trusting
+from baton_shared.wire.network import trusting
 
 _WATCH_SECONDS = 1
 _DRAIN_POLL_SECONDS = 0.1

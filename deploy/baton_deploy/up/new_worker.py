@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from baton_deploy.up.plan import FleetPlan
 from baton_shared.errors import StartupError
-from baton_shared.messages import Role
+from baton_shared.wire.messages import Role
 from baton_worker.gpus import is_gpu
 from baton_worker.settings import HOST_CACHE_SHARE, WorkerSettings
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton_shared.errors import RequestError
-from baton_shared.messages import Role
+from baton_shared.wire.messages import Role
 
 SOCKET_VARIABLE = "BATON_SUPERVISOR_SOCKET"  # `baton up` sets it, to a socket that no other user can reach
 MAX_WORKERS = 64  # in one role, on one host

@@ -19,8 +19,8 @@ from baton_router.intake.service import IntakeService, RequestInfo
 from baton_router.intake.threads import run_in_thread
 from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import GuardError, RequestError
-from baton_shared.log_privacy import describe_error
-from baton_shared.request_log import log_request, milliseconds
+from baton_shared.logs.privacy import describe_error
+from baton_shared.logs.request_log import log_request, milliseconds
 
 T = TypeVar("T")
 

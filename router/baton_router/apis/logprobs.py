@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Raw
 
 from baton_router.output.detokenizer import TokenTexts
-from baton_shared.messages import TokenOutput
 from baton_shared.sampling import Logprobs
+from baton_shared.wire.messages import TokenOutput
 
 # JSON has no infinity. This is what OpenAI reports for a token that is all but impossible.
 _LEAST_LOGPROB = -9999.0

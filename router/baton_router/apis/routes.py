@@ -15,7 +15,7 @@ from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import RequestError
 from baton_shared.rendering.renderer import Renderer
-from baton_shared.signing import Keyring
+from baton_shared.wire.signing import Keyring
 
 _ANY_PATH = "/{path:.*}"
 

@@ -19,9 +19,9 @@ from baton_router.placement.planner import RoutePlanner
 from baton_router.settings import RouterSettings
 from baton_shared.block_keys import root_key
 from baton_shared.errors import RequestError
-from baton_shared.messages import Drain, Reset, StartRequest
-from baton_shared.signing import Keyring
 from baton_shared.table import Model
+from baton_shared.wire.messages import Drain, Reset, StartRequest
+from baton_shared.wire.signing import Keyring
 
 _root_key = lru_cache(maxsize=1024)(root_key)
 

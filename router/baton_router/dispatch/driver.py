@@ -12,9 +12,10 @@ from baton_router.fleet.link import Link, PendingCommand
 from baton_router.fleet.worker_state import Load
 from baton_router.placement.planner import Route, RoutePlanner
 from baton_router.placement.scoring import Placement
-from baton_shared.capabilities import CAPABILITIES, minimal
 from baton_shared.errors import RequestError
-from baton_shared.messages import (
+from baton_shared.sampling import Logprobs
+from baton_shared.wire.capabilities import CAPABILITIES, minimal
+from baton_shared.wire.messages import (
     Phase,
     Prefetch,
     PromptScores,
@@ -26,7 +27,6 @@ from baton_shared.messages import (
     TokenOutput,
     Waiting,
 )
-from baton_shared.sampling import Logprobs
 
 log = logging.getLogger(__name__)
 

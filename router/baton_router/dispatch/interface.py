@@ -5,9 +5,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from baton_shared.messages import TokenOutput
 from baton_shared.rendering.chat import Chat
 from baton_shared.sampling import Logprobs, Sampling
+from baton_shared.wire.messages import TokenOutput
 
 
 class RenderedRequest(Struct, kw_only=True, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from baton_router.dispatch.interface import DispatchedRequest
-from baton_shared.messages import TokenOutput
+from baton_shared.wire.messages import TokenOutput
 
 
 class MergedRequests:

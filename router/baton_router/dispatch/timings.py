@@ -5,8 +5,8 @@ from baton_router.fleet.link import Link
 from baton_router.placement.planner import Mode
 from baton_router.placement.scoring import Placement
 from baton_shared import clock
-from baton_shared.messages import Reuse
-from baton_shared.request_log import milliseconds
+from baton_shared.logs.request_log import milliseconds
+from baton_shared.wire.messages import Reuse
 
 _GAP_SAMPLE = 8
 

@@ -7,10 +7,10 @@ import time
 from redis.exceptions import RedisError
 
 from baton_router.fleet.registry import WorkerRegistry
-from baton_shared.messages import differences
-from baton_shared.signing import SignatureError
 from baton_shared.table import CHANGES_PER_READ, HEARTBEAT_SECONDS, Change, Model, TableReader, split_hints
 from baton_shared.table.outage import Outage
+from baton_shared.wire.messages import differences
+from baton_shared.wire.signing import SignatureError
 
 log = logging.getLogger(__name__)
 

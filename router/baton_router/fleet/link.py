@@ -10,9 +10,10 @@ import msgspec
 
 from baton_router import metrics
 from baton_router.fleet.worker_state import Load, WorkerState
-from baton_shared.capabilities import CAPABILITIES, capability_of
 from baton_shared.errors import RequestError
-from baton_shared.messages import (
+from baton_shared.table import Registration
+from baton_shared.wire.capabilities import CAPABILITIES, capability_of
+from baton_shared.wire.messages import (
     MAX_MESSAGE_BYTES,
     SILENCE_SECONDS,
     Accepted,
@@ -33,8 +34,7 @@ from baton_shared.messages import (
     TokenOutput,
     Waiting,
 )
-from baton_shared.signing import Keyring, SignatureError, seal_envelope, seal_question
-from baton_shared.table import Registration
+from baton_shared.wire.signing import Keyring, SignatureError, seal_envelope, seal_question
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import aiohttp
 from baton_router import metrics
 from baton_router.fleet.link import TICK_SECONDS, Link
 from baton_router.fleet.view import FleetView
-from baton_shared.signing import Keyring
 from baton_shared.table import Registration
+from baton_shared.wire.signing import Keyring
 
 
 class WorkerRegistry:

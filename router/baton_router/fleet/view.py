@@ -12,7 +12,7 @@ from baton_router.fleet.affinity import Affinity
 from baton_router.fleet.weights import served_model
 from baton_router.fleet.worker_state import WorkerState
 from baton_router.placement.scoring import Group
-from baton_shared.messages import CacheFormat, Serving, differences
+from baton_shared.wire.messages import CacheFormat, Serving, differences
 
 log = logging.getLogger(__name__)
 

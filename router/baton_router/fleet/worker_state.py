@@ -4,8 +4,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from baton_router.fleet.weights import Claim
-from baton_shared.capabilities import FIRST_CAPABILITIES, REQUEST_CAPABILITIES
-from baton_shared.messages import Role, Serving, Status
+from baton_shared.wire.capabilities import FIRST_CAPABILITIES, REQUEST_CAPABILITIES
+from baton_shared.wire.messages import Role, Serving, Status
 
 
 class Load(Struct, frozen=True, gc=False):

@@ -13,7 +13,7 @@ from baton_router.output.events import CallStart, Event, Reasoning, Text
 from baton_router.output.parser import ReplyParser
 from baton_router.output.stops import StopStrings
 from baton_shared.errors import RequestError
-from baton_shared.messages import TokenOutput
+from baton_shared.wire.messages import TokenOutput
 
 
 class Finish(Struct, frozen=True):

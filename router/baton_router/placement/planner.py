@@ -8,8 +8,8 @@ from msgspec import Struct
 from baton_router.fleet.view import Cohort, FleetView, M
 from baton_router.placement.scoring import Group, MatchedPrompt, Placement, place
 from baton_shared.block_keys import Chain
-from baton_shared.capabilities import needed_by
-from baton_shared.messages import StartRequest
+from baton_shared.wire.capabilities import needed_by
+from baton_shared.wire.messages import StartRequest
 
 # With `--disaggregate auto`, a request skips the context worker if its generation worker would have to compute at most
 # this many tokens of the prompt.

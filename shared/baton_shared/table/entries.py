@@ -19,10 +19,10 @@ from redis.asyncio.client import Pipeline
 
 from baton_shared.block_keys import HINT_BYTES
 from baton_shared.checkpoint import Checkpoint
-from baton_shared.messages import Role
 from baton_shared.rendering.renderer import Renderer
-from baton_shared.signing import Keyring, SignatureError
 from baton_shared.table.client import Client, diagnose
+from baton_shared.wire.messages import Role
+from baton_shared.wire.signing import Keyring, SignatureError
 
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 10

@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from baton_router.fleet.discovery import Discovery
-from baton_shared import network, table
-from baton_shared.signing import Keyring
+from baton_shared import table
+from baton_shared.wire import network
+from baton_shared.wire.signing import Keyring
 from baton_worker.relay.publisher import Publisher
 from tests.fleet import PATIENCE_SECONDS, SECRET
 

@@ -18,9 +18,9 @@ from baton_router.apis.routes import add_routes
 from baton_router.intake.tenants import Tenants
 from baton_router.settings import RouterSettings
 from baton_shared.checkpoint import Checkpoint
-from baton_shared.messages import TokenOutput
 from baton_shared.sampling import Logprobs
-from baton_shared.signing import Keyring
+from baton_shared.wire.messages import TokenOutput
+from baton_shared.wire.signing import Keyring
 from tests.templates import TEMPLATE_NAMES, real_template, small_renderer
 
 END = "<|im_end|>"

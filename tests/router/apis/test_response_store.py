@@ -6,7 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from baton_shared.signing import Keyring
+from baton_shared.wire.signing import Keyring
 from tests.fleet import RedisServer, free_port
 from tests.router.apis.scripted import HELLO, RESPONSES, WEATHER, qwen_call, scripted_router, tools_for
 

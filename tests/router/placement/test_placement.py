@@ -9,9 +9,9 @@ from baton_router.fleet.view import FleetView
 from baton_router.fleet.worker_state import WorkerState
 from baton_router.placement.planner import RoutePlanner
 from baton_router.placement.scoring import Group, MatchedPrompt, place
-from baton_shared.capabilities import CAPABILITIES
-from baton_shared.messages import BlockCounts, CacheFormat, Serving, StartRequest, Status
 from baton_shared.sampling import ReasoningBudget, Sampling
+from baton_shared.wire.capabilities import CAPABILITIES
+from baton_shared.wire.messages import BlockCounts, CacheFormat, Serving, StartRequest, Status
 
 BLOCK = 64
 

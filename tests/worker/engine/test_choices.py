@@ -4,8 +4,8 @@ import tracemalloc
 from array import array
 from itertools import product
 
-from baton_shared.messages import StartRequest
 from baton_shared.sampling import Sampling
+from baton_shared.wire.messages import StartRequest
 from baton_worker.cache.prompt import TokenIds
 from baton_worker.relay.outbox import Outbox
 from tests.engines import generate, running

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from baton_shared.messages import Failed, StartRequest
 from baton_shared.sampling import Sampling
+from baton_shared.wire.messages import Failed, StartRequest
 from baton_worker.engine.grammar import Grammars
 from baton_worker.relay.admission import Admission
 from baton_worker.relay.outbox import Outbox

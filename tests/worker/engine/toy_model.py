@@ -8,8 +8,8 @@ from itertools import count
 
 import msgspec
 
-from baton_shared.messages import StartRequest
 from baton_shared.sampling import Logprobs, Sampling
+from baton_shared.wire.messages import StartRequest
 from baton_worker.cache.kinds import Attention, Recurrent
 from baton_worker.cache.prompt import Prompt
 from baton_worker.engine.sequence import Sequence

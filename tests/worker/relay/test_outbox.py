@@ -1,5 +1,5 @@
-from baton_shared.messages import PromptScores, Reuse, TokenOutput
 from baton_shared.sampling import Logprobs
+from baton_shared.wire.messages import PromptScores, Reuse, TokenOutput
 from baton_worker.relay.outbox import SCORES_PER_FRAME, Outbox
 
 

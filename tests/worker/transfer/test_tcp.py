@@ -5,8 +5,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from baton_shared.messages import CacheFormat, Pull, Source
-from baton_shared.signing import Keyring, Receiver
+from baton_shared.wire.messages import CacheFormat, Pull, Source
+from baton_shared.wire.signing import Keyring, Receiver
 from baton_worker.transfer.tcp import Peers
 
 BLOCKS = [b"first" * 100, b"second" * 100, b"third" * 100]

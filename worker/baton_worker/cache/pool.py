@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from baton_shared.arithmetic import ceil_div
 from baton_shared.block_keys import HINT_BYTES, path_tokens
-from baton_shared.messages import BlockCounts
+from baton_shared.wire.messages import BlockCounts
 from baton_worker.cache.kinds import LayerKind
 from baton_worker.cache.shares import Shares
 from baton_worker.cache.tree import Block, Tree

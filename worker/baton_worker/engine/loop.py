@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from baton_shared import clock
 from baton_shared.errors import RequestError
-from baton_shared.messages import CacheFormat, Failed, Source, StartRequest
+from baton_shared.wire.messages import CacheFormat, Failed, Source, StartRequest
 from baton_worker import metrics
 from baton_worker.cache.pool import Pool
 from baton_worker.cache.prompt import Prompt

@@ -4,9 +4,9 @@ import asyncio
 
 from baton_shared import clock
 from baton_shared.block_keys import TOKEN_BYTES
-from baton_shared.messages import Reuse, StartRequest, TokenOutput
-from baton_shared.request_log import log_request, milliseconds
+from baton_shared.logs.request_log import log_request, milliseconds
 from baton_shared.sampling import Logprobs
+from baton_shared.wire.messages import Reuse, StartRequest, TokenOutput
 from baton_worker.engine.masks import RequestGrammar
 from baton_worker.engine.sequence import Sequence
 from baton_worker.relay.outbox import Outbox

@@ -6,8 +6,8 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from baton_shared.block_keys import Branch
-from baton_shared.messages import FinishReason, Source, StartRequest
 from baton_shared.sampling import Logprobs
+from baton_shared.wire.messages import FinishReason, Source, StartRequest
 from baton_worker.cache.block_table import BlockTable
 from baton_worker.cache.pool import Pool
 from baton_worker.cache.prompt import Prompt, TokenIds

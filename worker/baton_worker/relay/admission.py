@@ -11,7 +11,9 @@ import numpy as np
 
 from baton_shared.block_keys import TOKEN_BYTES
 from baton_shared.errors import PromptTooLongError, RequestError
-from baton_shared.messages import (
+from baton_shared.rendering.chat import Chat, Controls
+from baton_shared.rendering.renderer import Renderer
+from baton_shared.wire.messages import (
     Accepted,
     Cancel,
     Command,
@@ -24,8 +26,6 @@ from baton_shared.messages import (
     StartRequest,
     Stop,
 )
-from baton_shared.rendering.chat import Chat, Controls
-from baton_shared.rendering.renderer import Renderer
 from baton_worker import metrics
 from baton_worker.engine.grammar import Grammars
 from baton_worker.engine.lanes import Lanes

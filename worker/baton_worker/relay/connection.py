@@ -7,8 +7,8 @@ from collections.abc import Callable
 import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from baton_shared.capabilities import CAPABILITIES, StrictDecoder, capability_of
-from baton_shared.messages import (
+from baton_shared.wire.capabilities import CAPABILITIES, StrictDecoder, capability_of
+from baton_shared.wire.messages import (
     SILENCE_SECONDS,
     STATUS_SECONDS,
     Cancel,
@@ -22,7 +22,7 @@ from baton_shared.messages import (
     Status,
     Waiting,
 )
-from baton_shared.signing import Receiver, Replies
+from baton_shared.wire.signing import Receiver, Replies
 from baton_worker.relay.outbox import Outbox
 
 log = logging.getLogger(__name__)

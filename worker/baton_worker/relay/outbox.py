@@ -5,7 +5,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from baton_shared.messages import Notice, PromptScores, Reuse, TokenOutput
+from baton_shared.wire.messages import Notice, PromptScores, Reuse, TokenOutput
 
 # A frame holds the scores of at most this many prompt tokens, so that a long prompt's do not hold up other streams.
 SCORES_PER_FRAME = 256

@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from baton_shared.capabilities import StrictDecoder
-from baton_shared.messages import (
+from baton_shared.wire.capabilities import StrictDecoder
+from baton_shared.wire.messages import (
     MAX_MESSAGE_BYTES,
     STATUS_SECONDS,
     Command,
@@ -23,7 +23,7 @@ from baton_shared.messages import (
     Waiting,
     differences,
 )
-from baton_shared.signing import Receiver, SignatureError
+from baton_shared.wire.signing import Receiver, SignatureError
 from baton_worker import metrics
 from baton_worker.relay.admission import Admission
 from baton_worker.relay.connection import Connection

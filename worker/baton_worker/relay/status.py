@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from baton_shared.capabilities import CAPABILITIES
-from baton_shared.messages import Serving, Status
+from baton_shared.wire.capabilities import CAPABILITIES
+from baton_shared.wire.messages import Serving, Status
 from baton_worker.engine.loop import Engine
 from baton_worker.engine.request import EngineRequest
 from baton_worker.engine.sequence import SequenceStatus

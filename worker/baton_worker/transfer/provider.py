@@ -9,7 +9,7 @@ from itertools import takewhile
 import msgspec
 
 from baton_shared.block_keys import Chain, path_tokens
-from baton_shared.messages import PoolQuery, PrefixQuery, Pull, Question
+from baton_shared.wire.messages import PoolQuery, PrefixQuery, Pull, Question
 from baton_worker.cache.prefixes import longest_prefix
 from baton_worker.cache.tree import Tree
 from baton_worker.engine.scheduler import Scheduler

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from baton_shared import clock
 from baton_shared.block_keys import Chain
-from baton_shared.messages import CacheFormat, PoolQuery, PrefixQuery, Pull, Source, StartRequest
+from baton_shared.wire.messages import CacheFormat, PoolQuery, PrefixQuery, Pull, Source, StartRequest
 from baton_worker import metrics
 from baton_worker.cache.prefixes import shared_blocks, touch
 from baton_worker.cache.tree import Block

@@ -9,8 +9,8 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from baton_shared.messages import MAX_MESSAGE_BYTES, PrefixQuery, Question, Source
-from baton_shared.signing import MAC_BYTES, Keyring, Replies, SignatureError, seal_question
+from baton_shared.wire.messages import MAX_MESSAGE_BYTES, PrefixQuery, Question, Source
+from baton_shared.wire.signing import MAC_BYTES, Keyring, Replies, SignatureError, seal_question
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from baton_router.intake.threads import run_in_thread
 from baton_router.output.events import Arguments, CallStart, Reasoning, Text
 from baton_router.output.request_output import Delta, RequestOutput
 from baton_shared.errors import RequestError
-from baton_shared.messages import TokenOutput
+from baton_shared.wire.messages import TokenOutput
 
 _Json = dict[str, Any]
 

@@ -25,7 +25,7 @@ from baton_router.apis.responses.records import Queue, Records
 from baton_router.intake.threads import run_in_thread
 from baton_router.settings import RouterSettings
 from baton_shared.errors import RequestError
-from baton_shared.signing import Key, Keyring
+from baton_shared.wire.signing import Key, Keyring
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,9 @@ import sys
 
 from llvmlite import binding as llvm
 
-from baton_worker.kernels.cpu.source import numba_private, schedule
-from baton_worker.kernels.cpu.source.language import BUNDLE, INLINED
+from baton_worker.kernels.cpu.source import schedule
+from baton_worker.kernels.cpu.source.language import numba_private
+from baton_worker.kernels.cpu.source.language.scalars import BUNDLE, INLINED
 
 
 def main(form: str) -> None:

@@ -3,7 +3,7 @@
 import math
 
 from baton_worker.kernels.cpu.ops import LANES, MAX_HEAD_SIZE, Attend, AttentionBatch, Merge, Write
-from baton_worker.kernels.cpu.source.language import (
+from baton_worker.kernels.cpu.source.language.scalars import (
     BUNDLE,
     Pointer,
     as_ints,
@@ -19,8 +19,7 @@ from baton_worker.kernels.cpu.source.language import (
     scratch,
     share,
 )
-from baton_worker.kernels.cpu.source.product import Strided, multiply
-from baton_worker.kernels.cpu.source.vectors import (
+from baton_worker.kernels.cpu.source.language.vectors import (
     LOG2_E,
     Vector,
     exp2,
@@ -35,6 +34,7 @@ from baton_worker.kernels.cpu.source.vectors import (
     total,
     transpose,
 )
+from baton_worker.kernels.cpu.source.product import Strided, multiply
 
 # A row is one head of one query token. These constants set how many rows one pass handles, and how many keys it reads
 # before it rescales the running softmax.

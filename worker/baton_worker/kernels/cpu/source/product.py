@@ -1,7 +1,7 @@
 """The matrix product that linear layers and both products of attention use."""
 
 from baton_worker.kernels.cpu.ops import LANES
-from baton_worker.kernels.cpu.source.language import (
+from baton_worker.kernels.cpu.source.language.scalars import (
     BUNDLE,
     Pointer,
     as_words,
@@ -13,7 +13,7 @@ from baton_worker.kernels.cpu.source.language import (
     prefetch,
     scratch,
 )
-from baton_worker.kernels.cpu.source.vectors import dot_pairs, evens, load, odds, spread, store
+from baton_worker.kernels.cpu.source.language.vectors import dot_pairs, evens, load, odds, spread, store
 
 # A tile's sums fill three quarters of the registers. A tile with few rows is made wider, so that it still has enough
 # independent sums to keep the processor busy.

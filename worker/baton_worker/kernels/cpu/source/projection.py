@@ -1,7 +1,7 @@
 """Linear layers, and stacks of them for heads and for experts."""
 
 from baton_worker.kernels.cpu.ops import ADD, BAND_ROWS, GATE, LANES, LookUp, Project, Rows
-from baton_worker.kernels.cpu.source.language import (
+from baton_worker.kernels.cpu.source.language.scalars import (
     BUNDLE,
     Pointer,
     as_bfloats,
@@ -14,8 +14,8 @@ from baton_worker.kernels.cpu.source.language import (
     scratch,
     share,
 )
+from baton_worker.kernels.cpu.source.language.vectors import load, maximum, minimum, sigmoid, store
 from baton_worker.kernels.cpu.source.product import multiply
-from baton_worker.kernels.cpu.source.vectors import load, maximum, minimum, sigmoid, store
 
 # A block of the result, with its rows of the source, stays in the second-level cache while weights stream past.
 _BLOCK_STRIPS = 12

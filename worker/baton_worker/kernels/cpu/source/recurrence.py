@@ -6,8 +6,16 @@ Both update their states in the pool.
 import math
 
 from baton_worker.kernels.cpu.ops import LANES, MAX_STATE_SIZE, Convolve, Scan, StateBatch
-from baton_worker.kernels.cpu.source.language import Pointer, ceil_div, function, inline, is_given, reader, scratch
-from baton_worker.kernels.cpu.source.vectors import load, sigmoid, spread, store, total
+from baton_worker.kernels.cpu.source.language.scalars import (
+    Pointer,
+    ceil_div,
+    function,
+    inline,
+    is_given,
+    reader,
+    scratch,
+)
+from baton_worker.kernels.cpu.source.language.vectors import load, sigmoid, spread, store, total
 
 _TASK_CHANNELS = 1024
 _TILE_VECTORS = 4  # A scan takes this many vectors of a state's columns at a time, to have enough sums in flight.

@@ -3,7 +3,7 @@
 import math
 
 from baton_worker.kernels.cpu.ops import BAND_ROWS, MAX_EXPERTS, Route, SortByExpert
-from baton_worker.kernels.cpu.source.language import (
+from baton_worker.kernels.cpu.source.language.scalars import (
     Pointer,
     as_ints,
     ceil_div,

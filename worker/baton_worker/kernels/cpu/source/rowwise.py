@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from baton_worker.kernels.cpu.ops import ADD, AS_IS, LANES, SILU, Gather, LayerNorm, LookUp, Multiply, Normalize, Rotate
-from baton_worker.kernels.cpu.source.language import (
+from baton_worker.kernels.cpu.source.language.scalars import (
     Pointer,
     as_bfloats,
     as_ints,
@@ -14,8 +14,8 @@ from baton_worker.kernels.cpu.source.language import (
     is_given,
     share,
 )
+from baton_worker.kernels.cpu.source.language.vectors import Vector, load, sigmoid, spread, store, total
 from baton_worker.kernels.cpu.source.projection import read_rows, strip_place
-from baton_worker.kernels.cpu.source.vectors import Vector, load, sigmoid, spread, store, total
 
 
 @function

@@ -5,8 +5,18 @@ import math
 import numpy as np
 
 from baton_worker.kernels.cpu.ops import LANES, Pick
-from baton_worker.kernels.cpu.source.language import Pointer, as_ints, function, inline, scratch
-from baton_worker.kernels.cpu.source.vectors import LOG2_E, exp2, if_less, largest, load, maximum, spread, store, total
+from baton_worker.kernels.cpu.source.language.scalars import Pointer, as_ints, function, inline, scratch
+from baton_worker.kernels.cpu.source.language.vectors import (
+    LOG2_E,
+    exp2,
+    if_less,
+    largest,
+    load,
+    maximum,
+    spread,
+    store,
+    total,
+)
 
 _RUN = 256  # tokens that are ruled out together
 _INFINITY_BITS = 0x7F800000

@@ -20,7 +20,7 @@ from baton_worker.kernels.cpu.source import (
     selection,
     streams,
 )
-from baton_worker.kernels.cpu.source.language import (
+from baton_worker.kernels.cpu.source.language.scalars import (
     BUNDLE,
     Pointer,
     function,

@@ -2,7 +2,7 @@
 
 from baton_worker.kernels.cpu.ops import LANES, MAX_HEAD_SIZE, Attend, AttendSelected, AttentionBatch, Select
 from baton_worker.kernels.cpu.source.attention import attend_tile, copy, read_batch
-from baton_worker.kernels.cpu.source.language import (
+from baton_worker.kernels.cpu.source.language.scalars import (
     Pointer,
     as_ints,
     as_operands,
@@ -15,8 +15,8 @@ from baton_worker.kernels.cpu.source.language import (
     reader,
     scratch,
 )
+from baton_worker.kernels.cpu.source.language.vectors import load, maximum, spread, store
 from baton_worker.kernels.cpu.source.product import Strided, multiply
-from baton_worker.kernels.cpu.source.vectors import load, maximum, spread, store
 
 _PASS_HEADS = 36
 _PRODUCT_STRIDE = 256 + LANES  # for the largest block

@@ -3,9 +3,9 @@
 import math
 
 from baton_worker.kernels.cpu.ops import ADD, LANES, AddToStreams, MatchStreams, MixStreams
-from baton_worker.kernels.cpu.source.language import function, is_given, share
+from baton_worker.kernels.cpu.source.language.scalars import function, is_given, share
+from baton_worker.kernels.cpu.source.language.vectors import load, sigmoid, spread, store, total
 from baton_worker.kernels.cpu.source.projection import read_rows
-from baton_worker.kernels.cpu.source.vectors import load, sigmoid, spread, store, total
 
 
 @function

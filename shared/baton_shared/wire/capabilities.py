@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import FieldInfo, replace
 
-from baton_shared.messages import Command, Heartbeat, Notice
+from baton_shared.wire.messages import Command, Heartbeat, Notice
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Struct)

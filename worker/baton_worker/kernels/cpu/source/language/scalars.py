@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from baton_worker.kernels.cpu.source import numba_private
+from baton_worker.kernels.cpu.source.language import numba_private
 from baton_worker.kernels.cpu.target import Bundle
 
 BUNDLE = msgspec.json.decode(sys.argv[1], type=Bundle)

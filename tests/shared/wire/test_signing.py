@@ -5,7 +5,7 @@ import time
 import pytest
 
 from baton_shared.errors import StartupError
-from baton_shared.signing import (
+from baton_shared.wire.signing import (
     ENVELOPE_SECONDS,
     Keyring,
     Receiver,

@@ -14,8 +14,8 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from baton_worker.kernels.cpu.ops import LANES
-from baton_worker.kernels.cpu.source.language import BUNDLE, I32, call, inline, primitive
-from baton_worker.kernels.cpu.source.numba_private import BFloatType
+from baton_worker.kernels.cpu.source.language.numba_private import BFloatType
+from baton_worker.kernels.cpu.source.language.scalars import BUNDLE, I32, call, inline, primitive
 
 Vector = Any
 

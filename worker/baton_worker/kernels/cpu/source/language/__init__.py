@@ -1,0 +1,1 @@
+"""What the kernels are written in: functions, pointers and vectors, on top of numba."""
