@@ -46,7 +46,7 @@ def _engine(bundle: Bundle) -> llvm.ExecutionEngine:
     """Load the bundle. The engine is cached for the life of the process, because the code is freed with it."""
     folder = Path(__file__).parent
     digest = hashlib.sha256(msgspec.json.encode([bundle, version("numba"), version("llvmlite")]))
-    for source in [folder / "ops.py", folder / "target.py", *sorted(folder.glob("source/**/*.py"))]:
+    for source in [folder / "target.py", *sorted([*folder.glob("ops/*.py"), *folder.glob("source/**/*.py")])]:
         digest.update(source.read_bytes())
     name = f"kernels/{digest.hexdigest()[:32]}"
     code = bytes(cached_bytes(name, functools.partial(compile_bundle, bundle)))
