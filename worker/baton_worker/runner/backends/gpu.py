@@ -94,11 +94,11 @@ class GpuOps(TorchOps):
 
     def convolve(self, source: Tensor, convolution: Convolution) -> Tensor:
         offset = self._batch.store.layout.state_offsets(convolution.index)[0]
-        plan = recurrent_plan(self._batch)
+        plan = self._recurrent_plan()
         return plan.convolve(offset, source, convolution.weight, convolution.bias, convolution.has_silu)
 
     def scan(self, inputs: Tensor, step: Tensor, strength: Tensor | None, recurrence: Recurrence) -> Tensor:
-        return recurrent_plan(self._batch).scan(
+        return self._recurrent_plan().scan(
             self._batch.store.layout.state_offsets(recurrence.index)[1],
             inputs,
             step,
@@ -109,6 +109,12 @@ class GpuOps(TorchOps):
             step_bias=recurrence.step_bias,
             skip=recurrence.skip,
         )
+
+    def _recurrent_plan(self) -> TritonRecurrence:
+        batch = self._batch
+        assert batch.states
+        batch.recurrent_plan = batch.recurrent_plan or TritonRecurrence(batch.states, batch.store.pool)
+        return batch.recurrent_plan
 
     def _add_and_normalize(self, update: Tensor | None, update_norm: Norm | None, norm: Norm) -> Tensor:
         # One epsilon serves both norms, because in every family that has both they are the same.
@@ -135,15 +141,6 @@ class GpuOps(TorchOps):
             query_norm=(heads.query_norm.weight, heads.query_norm.epsilon) if heads.query_norm else None,
             key_norm=(heads.key_norm.weight, heads.key_norm.epsilon) if heads.key_norm else None,
         )
-
-
-def recurrent_plan(batch: ForwardBatch) -> TritonRecurrence:
-    """It is made on first use, and kept among the batch's plans under the recurrent kind, which is the last."""
-    assert batch.states
-    plans, column = cast(dict[tuple[int, int], TritonRecurrence], batch.plans), (len(batch.store.layout.kinds) - 1, 0)
-    if column not in plans:
-        plans[column] = TritonRecurrence(batch.states, batch.store.pool)
-    return plans[column]
 
 
 def _alternating(gates: Weights, ups: Weights) -> experts.Stack | None:

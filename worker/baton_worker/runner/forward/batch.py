@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 import torch
@@ -16,8 +16,11 @@ from baton_worker.kernels.paged import PagedAttention, Spans, StateSpans
 from baton_worker.runner.kv.layout import KVPlace
 from baton_worker.runner.kv.store import BlockStore
 
+if TYPE_CHECKING:
+    from baton_worker.kernels.cuda.recurrence import TritonRecurrence
 
-class ForwardBatch(Struct, frozen=True):
+
+class ForwardBatch(Struct):
     store: BlockStore
     token_ids: Tensor  # [num_tokens]
     positions: Tensor  # [num_tokens]: used only for position embeddings, not to find a token's place in the cache
@@ -27,6 +30,8 @@ class ForwardBatch(Struct, frozen=True):
     states: StateSpans | None  # None if the model has no recurrent layers
     # The attention plan for each entry of `spans`. It is made when a layer first needs it.
     plans: dict[tuple[int, int], PagedAttention] = field(default_factory=dict)
+    # The GPU kernels' plan for `states`, which is made in the same way.
+    recurrent_plan: "TritonRecurrence | None" = None
 
     @classmethod
     def pack(cls, spans: Sequence[Span], wanted: Sequence[int], store: BlockStore) -> Self:

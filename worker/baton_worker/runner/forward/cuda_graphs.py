@@ -21,7 +21,6 @@ from baton_worker.runner.loading.startup_check import TOLERANCES, row_errors
 
 if TYPE_CHECKING:
     from baton_worker.kernels.cuda.attention import TritonAttention
-    from baton_worker.kernels.cuda.recurrence import TritonRecurrence
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +84,13 @@ class GraphedForward:
         size = len(graph.batch.token_ids)
         offsets, rows = np.arange(size + 1, dtype=np.int32), np.arange(size).clip(max=num_rows - 1)
         for column, plan in graph.batch.plans.items():
-            if spans := batch.spans.get(column):
-                filled = structs.replace(spans, offsets=offsets, starts=spans.starts[rows], tables=spans.tables[rows])
-                cast("TritonAttention", plan).refill(filled, num_rows)
-            else:
-                assert batch.states
-                states = StateSpans(offsets, batch.states.starts[rows], batch.states.blocks[rows])
-                cast("TritonRecurrence", plan).refill(states, num_rows)
+            spans = batch.spans[column]
+            filled = structs.replace(spans, offsets=offsets, starts=spans.starts[rows], tables=spans.tables[rows])
+            cast("TritonAttention", plan).refill(filled, num_rows)
+        if graph.batch.recurrent_plan:
+            assert batch.states
+            states = StateSpans(offsets, batch.states.starts[rows], batch.states.blocks[rows])
+            graph.batch.recurrent_plan.refill(states, num_rows)
         on_device = torch.from_numpy(rows).to(batch.token_ids.device)
         torch.index_select(batch.token_ids, 0, on_device, out=graph.batch.token_ids)
         torch.index_select(batch.positions, 0, on_device, out=graph.batch.positions)
