@@ -307,3 +307,18 @@ def test_bfloat16_is_as_close_on_a_trained_model(monkeypatch, shape):
     text = "A router places each request on the worker that holds most of its prompt, unless that worker is busy. "
     text += "The context worker reads the prompt, and the generation worker writes the answer, one token at a time."
     assert_bfloat16_is_as_close_as_transformers(name, transformers.AutoTokenizer.from_pretrained(name).encode(text))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_kernels_and_transformers_keep_a_convolution_of_two_taps_in_blocks_of_unequal_size(
+    tmp_path, monkeypatch, dtype
+):
+    """Workers whose blocks are equally large exchange them, and these two lay the state out differently."""
+    folder, token_ids = checkpoints.build("lfm2", tmp_path, conv_L_cache=2), steps.random_tokens(100)
+    with_kernels = steps.load(folder, dtype=dtype)
+    monkeypatch.setattr(cpu, "LANES", 1000)  # No width is a multiple of this.
+    without = steps.load(folder, dtype=dtype)
+    assert [any(layer.module for layer, _ in each.store.layout.recurrent) for each in (with_kernels, without)] == [0, 1]
+    assert with_kernels.block_bytes(1) != without.block_bytes(1)
+    error = relative_error(logits_in_pieces(with_kernels, token_ids, 7), checkpoints.logits(folder, token_ids))
+    assert error < (1e-4 if dtype == "float32" else 0.1)

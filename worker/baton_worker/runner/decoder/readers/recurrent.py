@@ -99,4 +99,9 @@ def _mamba2(module: Any, index: int, backend: Backend) -> Mamba2:
 def _convolution(module: Any, index: int, *, has_silu: bool, order: Tensor | None = None) -> Convolution:
     channels = weights_of(module, order)
     bias = None if channels.bias is None else channels.bias.float()
-    return Convolution(index, channels.weight[:, 0].T.float().contiguous(), bias, has_silu)
+    taps = channels.weight[:, 0].T.float()
+    # Workers tell our state from transformers' own only by its size. Ours has one row less, but is always float32. With
+    # two taps, it would be as large as theirs in a 16-bit dtype. So we add two taps of zeros, for older tokens.
+    if len(taps) == 2:
+        taps = torch.cat([torch.zeros_like(taps), taps])
+    return Convolution(index, taps.contiguous(), bias, has_silu)
