@@ -2,31 +2,21 @@
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from baton_router.dispatch.answer import Answer
 from baton_router.dispatch.timings import RequestTimings
-from baton_router.fleet.link import Link, PendingCommand
+from baton_router.dispatch.worker_request import WorkerRequest
+from baton_router.fleet.link import Link
 from baton_router.fleet.worker_state import Load
 from baton_router.placement.planner import Route, RoutePlanner
 from baton_router.placement.scoring import Placement
 from baton_shared.errors import RequestError
 from baton_shared.sampling import Logprobs
 from baton_shared.wire.capabilities import CAPABILITIES, minimal
-from baton_shared.wire.messages import (
-    Phase,
-    Prefetch,
-    PromptScores,
-    Renew,
-    Resume,
-    Reuse,
-    StartRequest,
-    Stop,
-    TokenOutput,
-    Waiting,
-)
+from baton_shared.wire.messages import Phase, Prefetch, Renew, Resume, StartRequest, Stop
 
 log = logging.getLogger(__name__)
 
@@ -34,62 +24,29 @@ MAX_LOSSES = 2  # A request that loses a third worker may well be what kills the
 MAX_REFUSALS = 3  # After this many full workers have refused a request, the client gets a 429.
 MAX_MOVES = 3  # A request leaves at most this many workers at which it waits for room.
 _MAX_ATTEMPTS = 20
-# One read returns at most this many tokens, so that a slow client's backlog does not hold up other streams.
-_MAX_OUTPUTS = 64
 _PREFETCH_TOKENS = 512  # A longer context phase takes several steps, so its blocks can be pulled while it runs.
 _WAIT_FOR_WORKER = (100, 0.05)  # How many times an admitted request looks for a worker, and how many seconds apart.
-
-
-class _WorkerRequest(PendingCommand):
-    """The part of a request that was sent to one worker: its context phase, its generation phase, or both."""
-
-    def __init__(self, driver: "RequestDriver", link: Link, request_id: str, phase: Phase, load: Load) -> None:
-        super().__init__(request_id, driver.changed, load)
-        self.link = link
-        # The choices for which this worker has sent no token yet. Only a hand-off waits for them.
-        self.without_token = set[int]() if phase == "both" else set(driver.open_choices)
-        self._driver = driver
-        self._generates = phase != "context"
-        self._prompt_scores: list[Logprobs] = []
-
-    def on_notice(self, notice: Reuse | PromptScores | Waiting) -> None:
-        match notice:
-            case Reuse():
-                self._driver.note_reuse(notice, self._prompt_scores or notice.prompt_scores, self.link)
-            case PromptScores():
-                self._prompt_scores += notice.scores
-            case Waiting() if self._generates:
-                self._driver.note_waiting(self.link)
-
-    def on_output(self, output: TokenOutput) -> bool:
-        if self.without_token:
-            self.without_token.discard(output.choice)
-            self.changed.set()
-        return self._driver.note_output(output, self.link)
 
 
 class RequestDriver:
     def __init__(self, start: StartRequest, planner: RoutePlanner[Link]) -> None:
         self.context_worker = self.generation_worker = ""
-        self.prompt_scores: list[Logprobs] = []
-        self.open_choices = start.outputs  # Each choice that has not ended, with its tokens so far.
-        self.changed = asyncio.Event()  # It wakes the driver's task.
-        self._loop = asyncio.get_running_loop()
-        # This wakes the reader of the outputs. That happens for each token, and a future costs less than an event.
-        self._reader = self._loop.create_future()
+        self._timings = RequestTimings(start.num_prompt_tokens)
+        self._answer = Answer(start, planner, self._timings)
+        self.outputs = self._answer.outputs  # It is called for each token, so no method stands in between.
+        self.open_choices = self._answer.open_choices
         self._start = start
         self._planner = planner
         planner.request = start
-        self._worker_requests: list[_WorkerRequest] = []
+        self._worker_requests: list[WorkerRequest] = []
         self._num_worker_requests = 0
-        self._unread: deque[TokenOutput] = deque()
-        self._stopped: set[int] = set()  # The choices whose unread tokens are dropped.
-        self._move: _MoveError | None = None  # It is set when the request should leave its workers.
         self._num_moves_for_room = 0
         self._is_admitted = False
-        self._error: RequestError | None = None
-        self._timings = RequestTimings(start.num_prompt_tokens)
-        self._driver = self._loop.create_task(self._drive())
+        self._driver = asyncio.create_task(self._drive())
+
+    @property
+    def prompt_scores(self) -> list[Logprobs]:
+        return self._answer.prompt_scores
 
     @property
     def weights(self) -> str | None:
@@ -101,33 +58,15 @@ class RequestDriver:
 
     async def admitted(self) -> None:
         while not self._is_admitted:
-            await self._next_update()
-
-    async def outputs(self) -> list[TokenOutput]:
-        unread = self._unread
-        while unread or self.open_choices:
-            if not unread:
-                await self._next_update()
-            if len(unread) > _MAX_OUTPUTS:
-                await asyncio.sleep(0)
-                outputs = [unread.popleft() for _ in range(_MAX_OUTPUTS)]
-            else:
-                outputs = list(unread)
-                unread.clear()
-            if self._stopped:
-                outputs = [output for output in outputs if output.choice not in self._stopped]
-            if outputs:
-                return outputs
-        return []
+            await self._answer.next_update()
 
     def stop(self, choice: int) -> None:
-        self._stopped.add(choice)
-        if (tokens := self.open_choices.pop(choice, None)) is not None:
+        if (tokens := self._answer.stop(choice)) is not None:
             if self._worker_requests:
                 self._planner.expect_answer(self._worker_requests[0].link, tokens[:-1])
             for sent in self._worker_requests:
                 sent.link.send(Stop(sent.request_id, choice))
-            self.changed.set()
+            self._answer.changed.set()
 
     def close(self) -> None:
         if self.open_choices:  # Otherwise the driver's task is about to end by itself.
@@ -139,47 +78,6 @@ class RequestDriver:
         workers = {"context_worker": self.context_worker, "generation_worker": self.generation_worker}
         return self._timings.fields() | workers | {"weights": self.weights}
 
-    def note_reuse(self, reuse: Reuse, prompt_scores: list[Logprobs], link: Link) -> None:
-        self._timings.reused(reuse)
-        if self._planner.weights is None and link.serving:  # This notice comes with the answer's first token.
-            self._planner.weights = link.serving.format.weights
-            self.prompt_scores = prompt_scores
-
-    def note_output(self, output: TokenOutput, link: Link) -> bool:
-        if (tokens := self.open_choices.get(output.choice)) is None:
-            return False
-        tokens.append(output.token_id)
-        self._timings.token(len(tokens))
-        self._unread.append(output)
-        self._wake_reader()
-        if output.finish_reason:
-            self._planner.expect_answer(link, tokens[:-1])
-            is_cut_short = output.finish_reason == "length" and len(tokens) < self._start.sampling.max_tokens
-            if is_cut_short and self._planner.can_continue():  # It has reached this worker's limit, but not another's.
-                output.finish_reason = None
-                self._move = _MoveError()
-            else:
-                del self.open_choices[output.choice]
-            self.changed.set()
-        return True
-
-    def note_waiting(self, link: Link) -> None:
-        if self._num_moves_for_room < MAX_MOVES and not self._move and self._planner.route_with_room(link):
-            self._num_moves_for_room += 1
-            self._planner.withdraw(link)
-            self._move = _MoveError(full=link)
-            self.changed.set()
-
-    def _next_update(self) -> asyncio.Future[None]:
-        if self._error:
-            raise self._error
-        self._reader = self._loop.create_future()
-        return self._reader
-
-    def _wake_reader(self) -> None:
-        if not self._reader.done():
-            self._reader.set_result(None)
-
     async def _drive(self) -> None:
         try:
             await self._run_with_failover()
@@ -187,18 +85,18 @@ class RequestDriver:
             # A cancelled task keeps its exception, whose frames would keep this request alive until a full collection.
             return
         except RequestError as error:
-            self._error = error
+            self._answer.error = error
         except Exception:
             log.exception("Request %s failed in the router", self._start.request_id)
-            self._error = RequestError("The router failed on this request.", status=500)
-        self._wake_reader()
+            self._answer.error = RequestError("The router failed on this request.", status=500)
+        self._answer.wake_reader()
 
     async def _run_with_failover(self) -> None:
         num_losses = 0
         error = full = None
         for _ in range(_MAX_ATTEMPTS):
             route = (full and self._planner.route_with_room(full)) or await self._find_route()
-            full = self._move = None
+            full, self._answer.has_outgrown_worker = None, False
             if route is None:
                 break
             try:
@@ -242,7 +140,7 @@ class RequestDriver:
             self._admit(route, route.generation)
         await self._until(lambda: False, generation)
 
-    async def _hand_off(self, route: Route[Link], generation: _WorkerRequest) -> None:
+    async def _hand_off(self, route: Route[Link], generation: WorkerRequest) -> None:
         placement = self._planner.context(route)
         if placement is None:
             status = 429 if self._planner.avoided else 503
@@ -271,14 +169,13 @@ class RequestDriver:
             self._worker_requests.remove(context)
             context.link.end(context, cancel=True)
 
-    def _start_on_worker(self, route: Route[Link], placement: Placement[Link], phase: Phase) -> _WorkerRequest:
+    def _start_on_worker(self, route: Route[Link], placement: Placement[Link], phase: Phase) -> WorkerRequest:
         link, is_first_phase = placement.worker, phase != "generation"
         self._num_worker_requests += 1
-        num_tokens = self._start.num_prompt_tokens
-        load = Load(
-            placement.num_to_compute, len(self.open_choices), num_tokens, route.cohort.serving.pages_for(num_tokens)
-        )
-        sent = _WorkerRequest(self, link, f"{self._start.request_id}.{self._num_worker_requests}", phase, load)
+        num_tokens, serving = self._start.num_prompt_tokens, route.cohort.serving
+        num_pages = serving.pages_for(num_tokens) + self._planner.num_output_pages(serving)
+        load = Load(placement.num_to_compute, len(self.open_choices), num_tokens, num_pages)
+        sent = WorkerRequest(self._answer, link, f"{self._start.request_id}.{self._num_worker_requests}", phase, load)
         self._worker_requests.append(sent)
         start = replace(
             self._start,
@@ -302,21 +199,31 @@ class RequestDriver:
         self.context_worker, self.generation_worker = first.worker.name, route.generation.worker.name
         self._is_admitted = True
         self._planner.avoided.clear()
-        self._wake_reader()
+        self._answer.wake_reader()
         self._timings.placed(route.mode, first)
 
-    async def _until(self, condition: Callable[[], bool], *needed: _WorkerRequest) -> None:
+    async def _until(self, condition: Callable[[], bool], *needed: WorkerRequest) -> None:
         """Wait until `condition` holds or the request ends. The attempt fails if one of `needed` fails meanwhile."""
         while self.open_choices:
-            if self._move:
-                raise self._move
+            if self._answer.has_outgrown_worker:
+                raise _MoveError
             if condition():
                 return
             for sent in needed:
                 if sent.error:
                     raise _AttemptError(sent.link, sent.error)
-            self.changed.clear()
-            await self.changed.wait()
+                if sent.waits_for_room:
+                    self._move_if_there_is_room(sent)
+            self._answer.changed.clear()
+            await self._answer.changed.wait()
+
+    def _move_if_there_is_room(self, sent: WorkerRequest) -> None:
+        """Nothing is awaited from here until the request has taken the room, so no other request can count on it."""
+        sent.waits_for_room = False
+        if self._num_moves_for_room < MAX_MOVES and self._planner.route_with_room(sent.link):
+            self._num_moves_for_room += 1
+            self._planner.withdraw(sent.link)
+            raise _MoveError(full=sent.link)
 
     def _end_worker_requests(self) -> None:
         # A worker that has done both phases and ended every choice itself has nothing left to cancel.

@@ -28,8 +28,10 @@ class DispatchedRequest(Protocol):
 
     context_worker: str
     generation_worker: str
-    # The logprobs of the prompt's tokens after the first, if they were asked for. They come with the first output.
-    prompt_scores: list[Logprobs]
+
+    @property
+    def prompt_scores(self) -> list[Logprobs]:
+        """The logprobs of the prompt's tokens after the first, if they were asked for. The first output brings them."""
 
     @property
     def weights(self) -> str | None:

@@ -9,7 +9,7 @@ from baton_router.fleet.view import Cohort, FleetView, M
 from baton_router.placement.scoring import Group, MatchedPrompt, Placement, place
 from baton_shared.block_keys import Chain
 from baton_shared.wire.capabilities import needed_by
-from baton_shared.wire.messages import StartRequest
+from baton_shared.wire.messages import Serving, StartRequest
 
 # With `--disaggregate auto`, a request skips the context worker if its generation worker would have to compute at most
 # this many tokens of the prompt.
@@ -70,6 +70,12 @@ class RoutePlanner(Generic[M]):
         """The capabilities that the request needs and that some workers lack."""
         lacking = self._view.lacking
         return lacking.intersection(needed_by(self.request)) if lacking and self.request else frozenset()
+
+    def num_output_pages(self, serving: Serving) -> int:
+        """The pages that the tokens generated so far take, beyond those of the prompt."""
+        num_tokens = len(self._prompt)
+        outputs = filter(None, self.request.outputs.values()) if self.request else ()
+        return sum(serving.pages_for(num_tokens + len(tokens)) - serving.pages_for(num_tokens) for tokens in outputs)
 
     def context(self, route: Route[M]) -> Placement[M] | None:
         """Choose the context worker.
@@ -140,4 +146,5 @@ class RoutePlanner(Generic[M]):
             self._chains[size] = Chain(self._root, self._prompt, size)
             self._hints[size] = self._chains[size].hints()
         num_tokens, matches = len(self._prompt), self._view.affinity.match(self._hints[size])
-        return MatchedPrompt(num_tokens, size, matches, cohort.serving.pages_for(num_tokens))
+        serving = cohort.serving
+        return MatchedPrompt(num_tokens, size, matches, serving.pages_for(num_tokens), self.num_output_pages(serving))

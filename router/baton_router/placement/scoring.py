@@ -79,6 +79,7 @@ class MatchedPrompt(Struct, frozen=True):
     block_size: int
     matches: Matches
     num_pages: int  # what the prompt takes in a worker's pool
+    num_output_pages: int = 0  # what the answer so far takes, if the request is being placed again
 
 
 class Placement(Struct, Generic[W], frozen=True):
@@ -145,7 +146,7 @@ def _room_wait(prompt: MatchedPrompt, worker: Worker, num_local: int) -> int:
         return 0
     # If more of the prompt is there than all idle blocks could hold, running sequences share the rest, at no cost.
     num_shared = max(0, prompt.num_pages * num_local // prompt.num_tokens - worker.cached_pages)
-    num_missing = prompt.num_pages - num_shared - worker.spare_pages
+    num_missing = prompt.num_pages + prompt.num_output_pages - num_shared - worker.spare_pages
     if num_missing <= 0 and worker.num_sequences < worker.max_running:
         return 0
     return ROOM_WAIT_TOKENS + max(0, num_missing) * prompt.block_size
