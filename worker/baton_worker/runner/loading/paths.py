@@ -74,7 +74,7 @@ class PathChooser(Struct, frozen=True, kw_only=True):
             raise NotFusableError("tensor parallelism has no fused path for this model on this device")
         if family.has_general_path and self._prefers_onednn():
             raise NotFusableError("oneDNN multiplies bfloat16 faster on this processor")
-        decoder = read_decoder(self.model, backend := self._backend(), self.num_positions)
+        decoder = read_decoder(self.model, backend := self._backend(is_sharded=self.is_sharded), self.num_positions)
         path = self._path(backend.compile(decoder), *decoder.cached_layers())
         if isinstance(backend, CpuBackend) and path.kernels.attention is not CpuAttention:
             raise NotFusableError("the CPU attention kernel does not support this head size")
@@ -101,15 +101,15 @@ class PathChooser(Struct, frozen=True, kw_only=True):
         return path
 
     def _general(self) -> ForwardPath:
-        """Baton's kernels do not exchange results between ranks, so a sharded model keeps its own modules."""
+        """Baton's kernels do not exchange results between ranks, so a model keeps those modules that are sharded."""
         attention, recurrent = trace_layers(self.model, self.num_positions)
-        if not self.is_sharded:
-            try:
-                backend = self._backend()
-            except NotFusableError:
-                pass
-            else:
-                recurrent = fuse_mixers(self.model, recurrent, backend)
+        try:
+            backend = self._backend(is_sharded=False)
+        except NotFusableError:
+            pass
+        else:
+            recurrent = fuse_mixers(self.model, recurrent, backend)
+            if not self.is_sharded:
                 is_cpu = isinstance(backend, CpuBackend)
                 fuse_feed_forwards(self.model, backend, with_mlps=is_cpu and not self._prefers_onednn())
         layout = KVLayout.plan(attention, recurrent, self.block_size, self.dtype)
@@ -118,11 +118,11 @@ class PathChooser(Struct, frozen=True, kw_only=True):
         forward = GeneralForward(self.model, layout, None if self.is_sharded else kernels.linear)
         return self._verified(ForwardPath(forward, layout, kernels))
 
-    def _backend(self) -> Backend:
+    def _backend(self, *, is_sharded: bool) -> Backend:
         if hardware.runs_triton(self.device):
             from baton_worker.runner.backends.gpu import GpuBackend  # This imports Triton, which a CPU host may lack.
 
-            return GpuBackend(self.dtype, self.num_positions, is_sharded=self.is_sharded)
+            return GpuBackend(self.dtype, self.num_positions, is_sharded=is_sharded)
         if self.device.type != "cpu" or self.dtype not in DTYPES:
             raise NotFusableError("the CPU kernels do not support this device or dtype")
         return CpuBackend(self.dtype)

@@ -120,7 +120,9 @@ def _pieces(whole: KVLayout, part: KVLayout, kind: int, size: int) -> list[tuple
     """
     pairs = zip(whole.attention, part.attention, strict=True)
     layers = [(theirs.shape, own.shape) for theirs, own in pairs if own.kind == kind and own.writes]
-    if whole.state_bytes == part.state_bytes and all(theirs == own for theirs, own in layers):
+    # `whole` has the states of transformers' own mixers. Those of the kernels have another size, but are never divided.
+    has_whole_states = whole.state_bytes == part.state_bytes or not any(layer.module for layer, _ in part.recurrent)
+    if has_whole_states and all(theirs == own for theirs, own in layers):
         return []
     if not layers or any(theirs != (2, own[1] * size, *own[2:]) for theirs, own in layers):
         raise UnshardableError(size, "its plan divides the cache other than by heads")

@@ -1,7 +1,8 @@
 """Cuts a model down to one rank's shard, following transformers' plans for tensor and expert parallelism.
 
 The shards remain plain tensors in the model's own modules. The forward paths and CUDA graphs can therefore treat a
-shard like a whole model. The embeddings and the output head are not divided, so every rank gets the logits.
+shard like a whole model. The embeddings and the output head are not divided, so every rank gets the logits. Nor are the
+recurrent mixers that have kernels, so that their states have the same format as in a worker with one rank.
 """
 
 import re
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 
 from baton_shared.errors import StartupError
 from baton_worker.runner import transformers_private
+from baton_worker.runner.decoder.families import RECURRENT_MIXERS
 
 _WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "embedding_rowwise", "embedding_colwise")
 _EXPERTS = "ep_dispatch_experts"
@@ -30,8 +32,9 @@ def shard(model: PreTrainedModel, rank: int, size: int) -> None:
     plan.pop("lm_head", None)
     if not plan:
         raise UnshardableError(size, "transformers has no plan for that")
+    mixers = tuple(f"{name}." for name, module in model.named_modules() if type(module).__name__ in RECURRENT_MIXERS)
     for name, module in model.named_modules():
-        if style := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)):
+        if not name.startswith(mixers) and (style := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))):
             _shard_module(name, module, style, rank, size)
 
 
