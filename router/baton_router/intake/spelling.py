@@ -7,6 +7,8 @@ objects in its lists, such as messages.
 
 import functools
 from collections.abc import Set
+from types import GenericAlias
+from typing import Any
 
 import msgspec
 from msgspec import Raw, inspect
@@ -26,6 +28,12 @@ class _Names:
         self._known = frozenset(field.encode_name for field in struct.fields)
         self._by_letters = {_letters(name): name for name in self._known}
 
+    def outline(self, types: dict[str, Any]) -> Any:
+        """A struct that takes only these names. It skips over the values, except for those that `types` names."""
+        names = {f"field_{index}": name for index, name in enumerate(self._known)}
+        fields = [(field, types.get(name, Raw), None) for field, name in names.items()]
+        return msgspec.defstruct("Outline", fields, rename=names, forbid_unknown_fields=True, gc=False)
+
     def check(self, names: Set[str], within: str) -> None:
         for name in names - self._known:
             meant = self._by_letters.get(_letters(name)) if len(name) <= _MAX_NAME_LENGTH else None
@@ -36,7 +44,7 @@ class _Names:
 def check_spelling(data: bytes, schema: type) -> None:
     """`data` must be JSON that has been decoded as `schema`."""
     own_names, lists = _names_in(schema)
-    if own_names is None:
+    if own_names is None or _has_only_known_names(data, schema):
         return
     fields = _decode_object(data)
     own_names.check(fields.keys(), "")
@@ -44,6 +52,23 @@ def check_spelling(data: bytes, schema: type) -> None:
         if key in fields and memoryview(fields[key])[0] == ord("["):
             for index, item in enumerate(_decode_list(fields[key])):
                 names.check(item.keys(), f"{key}[{index}].")
+
+
+def _has_only_known_names(data: bytes, schema: type) -> bool:
+    """Most bodies do, and msgspec finds that out in one pass, with no Python code for each message."""
+    try:
+        _outline_decoder(schema).decode(data)
+    except msgspec.ValidationError:
+        return False
+    return True
+
+
+@functools.cache
+def _outline_decoder(schema: type) -> msgspec.json.Decoder[Any]:
+    own_names, lists = _names_in(schema)
+    assert own_names
+    types = {key: GenericAlias(list, names.outline({})) | str | None for key, names in lists.items()}
+    return msgspec.json.Decoder(own_names.outline(types))
 
 
 @functools.cache
