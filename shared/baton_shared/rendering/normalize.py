@@ -27,7 +27,10 @@ def normalize(
     """
     turns = arrange_rounds(read_turns(messages), dialect)
     turns = _place_instructions(turns, dialect)
-    turns = _add_missing_turns(turns, dialect)
+    if dialect.needs_user or dialect.needs_user_first:
+        turns = _add_missing_user(turns, dialect)
+    if dialect.needs_answer_to_calls:
+        turns = _answer_calls(turns)
     if dialect.must_alternate:
         turns = _merge_repeats(turns)
     if dialect.needs_user_last_for_system:
@@ -88,17 +91,17 @@ def _fold_instructions(turns: list[Turn]) -> list[Turn]:
     ]
 
 
-def _add_missing_turns(turns: list[Turn], dialect: Dialect) -> list[Turn]:
-    """Add the turns that a template insists on, and that a compacted or interrupted chat lacks."""
+def _add_missing_user(turns: list[Turn], dialect: Dialect) -> list[Turn]:
+    """Add the user turn that a template insists on, if a compacted chat lacks it."""
     start = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTING), len(turns))
-    if dialect.needs_user_first:
-        lacks_user = start == len(turns) or turns[start].role != "user"
-    else:
-        lacks_user = dialect.needs_user and not any(turn.role == "user" for turn in turns)
-    if lacks_user:
-        turns = [*turns[:start], Turn("user", _USER_FILLER), *turns[start:]]
-    if not dialect.needs_answer_to_calls:
+    candidates = turns[start : start + 1] if dialect.needs_user_first else turns
+    if any(turn.role == "user" for turn in candidates):
         return turns
+    return [*turns[:start], Turn("user", _USER_FILLER), *turns[start:]]
+
+
+def _answer_calls(turns: list[Turn]) -> list[Turn]:
+    """Add the assistant's turn that a template insists on between tool use and a user turn."""
     completed = turns[:1]
     for previous, turn in pairwise(turns):
         if turn.role == "user" and (previous.role == "tool" or previous.tool_calls):

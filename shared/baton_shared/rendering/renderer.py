@@ -148,8 +148,9 @@ class Renderer:
         require_unicode(chat.tools, "tools")
         require_unicode(chat.controls, "chat_template_kwargs")
         controls = msgspec.structs.replace(chat.controls, has_tools=True) if chat.tools else chat.controls
-        self.guard(controls)
-        return self.template(controls).render(chat, self._guard.token_overrides(controls), budget)
+        template = self.template(controls)
+        self._guard.check(controls, template)
+        return template.render(chat, self._guard.token_overrides(controls), budget)
 
 
 def _clean(source: str) -> str:

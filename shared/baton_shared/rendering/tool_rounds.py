@@ -55,6 +55,8 @@ class _Round:
 
 def arrange_rounds(turns: list[Turn], dialect: Dialect) -> list[Turn]:
     """Move each result into its call's round. It may change the turns."""
+    if not any(turn.tool_calls or turn.role == "tool" for turn in turns):
+        return turns
     arranged: list[Turn] = []
     tool_names: dict[str | None, str] = {}
     call_numbers = count()

@@ -81,11 +81,12 @@ class Template:
         is_prefill = bool(variables.pop("continue_final_message", False))
         mark_reasoning = self._control_tokens.fuse_reasoning_markers
         messages = normalize(chat.messages, self.dialect, mark_reasoning, is_prefill=is_prefill)
-        self._refuse_dropped_tool_use(messages)
-        if self.dialect.call_style is None:
-            for message in messages[:-1] if is_prefill else messages:
-                if "tool_calls" in message:
-                    write_calls_as_text(message, self.source, self._as_control_token)
+        if tool_use := [message for message in messages if "tool_calls" in message or message["role"] == "tool"]:
+            self._refuse_dropped_tool_use(tool_use)
+            if self.dialect.call_style is None:
+                for message in messages[:-1] if is_prefill else messages:
+                    if "tool_calls" in message:
+                        write_calls_as_text(message, self.source, self._as_control_token)
         if is_prefill:
             return self._run_prefill(messages, chat.now, variables, budget)
         return self._run(messages, chat.now, variables, budget)
