@@ -28,6 +28,9 @@ MAX_DOCUMENTS = 4096
 KEEP_THINKING = {"clear_thinking": False, "drop_thinking": False}
 DROP_THINKING = {"clear_thinking": True, "drop_thinking": True}
 
+_NO_GUIDED_FORM = StructuredOutputs()
+_UNCONSTRAINED = Constraints()
+
 
 class Thinking(Struct):
     """Anthropic's `thinking`. Several other vendors take it in Chat Completions."""
@@ -115,13 +118,13 @@ class Body(RequestOptions, kw_only=True):
 
     def _answer_form(self, own_form: Constraints | None) -> Constraints:
         guided = StructuredOutputs(self.guided_json, None, self.guided_regex, self.guided_choice, self.guided_grammar)
-        forms = guided.forms("guided_")
+        forms = {} if guided == _NO_GUIDED_FORM else guided.forms("guided_")
         if self.structured_outputs:
             forms |= self.structured_outputs.forms("structured_outputs.")
         if len(forms) + (own_form is not None) > 1:
             param = next(iter(forms))
             raise RequestError(f"The answer can have only one format. Remove {param}, or the other.", param=param)
-        return own_form or next(iter(forms.values()), Constraints())
+        return own_form or next(iter(forms.values()), _UNCONSTRAINED)
 
 
 def thinking_controls(enabled: bool) -> dict[str, Any]:

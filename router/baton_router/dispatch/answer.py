@@ -63,8 +63,9 @@ class Answer:
             return False
         tokens.append(output.token_id)
         self._timings.token(len(tokens))
+        if not self._unread:  # The reader waits only when it has read everything.
+            self.wake_reader()
         self._unread.append(output)
-        self.wake_reader()
         if output.finish_reason:
             self._planner.expect_answer(link, tokens[:-1])
             is_cut_short = output.finish_reason == "length" and len(tokens) < self._max_tokens

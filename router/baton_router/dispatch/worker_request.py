@@ -12,7 +12,7 @@ class WorkerRequest(PendingCommand):
         super().__init__(request_id, answer.changed, load)
         self.link = link
         # The choices for which this worker has sent no token yet. Only a hand-off waits for them.
-        self.without_token = set[int]() if phase == "both" else set(answer.open_choices)
+        self.without_token: set[int] = set() if phase == "both" else set(answer.open_choices)
         self.waits_for_room = False  # The driver clears this when it has looked for another worker.
         self._answer = answer
         self._generates = phase != "context"

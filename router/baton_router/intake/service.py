@@ -4,7 +4,6 @@ import threading
 import time
 from array import array
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import ParamSpec, Protocol, TypeVar
 
 from msgspec import Struct
@@ -145,7 +144,8 @@ class IntakeService:
         if options.logit_bias:
             limits.check_biases(request, num_prompts)
             await info.compute(check_token_ids, options.logit_bias, self.renderer.vocab_size, "logit_bias")
-        check_token_ids(options.stop_token_ids, self.renderer.vocab_size, "stop_token_ids")
+        if options.stop_token_ids:
+            check_token_ids(options.stop_token_ids, self.renderer.vocab_size, "stop_token_ids")
         began = time.perf_counter()
         chat, prompts = await self._render(request.source, info, options.cache_salt, self.max_model_len)
         info.render_seconds = time.perf_counter() - began
@@ -173,13 +173,19 @@ class IntakeService:
             for rendered in rendered_requests
             for _ in range(request.num_choices)
         ]
-        with ExitStack() as undo:
-            dispatched_requests = []
+        return output_type(rendered_requests, await self._dispatch_all(rendered_requests), choices)
+
+    async def _dispatch_all(self, rendered_requests: list[RenderedRequest]) -> list[DispatchedRequest]:
+        """If one request is refused, those before it are closed."""
+        dispatched_requests = []
+        try:
             for rendered in rendered_requests:
                 dispatched_requests.append(await self._dispatcher.start(rendered))
-                undo.callback(dispatched_requests[-1].close)
-            undo.pop_all()
-        return output_type(rendered_requests, dispatched_requests, choices)
+        except BaseException:
+            for dispatched in reversed(dispatched_requests):
+                dispatched.close()
+            raise
+        return dispatched_requests
 
     async def _render(
         self, source: Conversation | RawPrompts, info: RequestInfo, cache_salt: str | None, max_tokens: int
@@ -226,6 +232,7 @@ class IntakeService:
         """How many tokens can be generated after this prompt. Refuses a prompt that is empty or leaves no room."""
         if not prompt:
             raise RequestError("The prompt is empty. Send at least one token.", param="prompt")
-        if len(prompt) >= self.max_model_len:
+        room = self.max_model_len - len(prompt)
+        if room <= 0:
             raise PromptTooLongError(len(prompt), self.max_model_len)
-        return self.max_model_len - len(prompt)
+        return room

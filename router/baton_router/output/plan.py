@@ -26,6 +26,7 @@ from baton_shared.sampling import ReasoningBudget
 
 _NUM_TAIL_TOKENS = 40  # enough for any marker, even at one byte a token
 _AFTER_MARKERS = ("", "\n", "\n\n", "<")
+_NO_IDS = frozenset[int]()
 
 
 class _TemplateSyntax:
@@ -62,11 +63,12 @@ class ReplyPlan:
         self._is_plain = not self._tools and template.family.reasoning is None
 
         # The special tokens that the detokenizer must keep, because the parser reads them. They never reach the client.
-        self.kept_ids = frozenset[int]() if self._is_plain else template.markers.special_ids
-        is_strict = any(tool.get("strict") for tool in self._tools.values())
-        limits_calls = bool(self._tools) and (is_strict or constraints.tool_names is not None)
+        self.kept_ids = _NO_IDS if self._is_plain else template.markers.special_ids
+        limits_calls = bool(self._tools) and (
+            constraints.tool_names is not None or any(tool.get("strict") for tool in self._tools.values())
+        )
         answer_forms = (constraints.schema, constraints.regex, constraints.choices, constraints.grammar)
-        self._limits_answer = any(form is not None for form in answer_forms)
+        self._limits_answer = answer_forms != (None, None, None, None)
         self.constrained = self._limits_answer or constraints.tool_choice == "required" or limits_calls
 
         if (
@@ -94,7 +96,7 @@ class ReplyPlan:
         """A reader for one choice."""
         continues = self._chat is None or bool(self._chat.controls.values.get("continue_final_message"))
         stops = [stop for stop in request.stops if stop]
-        skipped_ids = special_ids if request.skip_special_tokens else frozenset[int]()
+        skipped_ids = special_ids if request.skip_special_tokens else _NO_IDS
         return ChoiceReader(
             Detokenizer(token_texts, skipped_ids, self.kept_ids, continues=continues),
             StopStrings(stops, keeps_stop=request.include_stop_string) if stops else None,

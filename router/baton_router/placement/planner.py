@@ -73,8 +73,9 @@ class RoutePlanner(Generic[M]):
 
     def num_output_pages(self, serving: Serving) -> int:
         """The pages that the tokens generated so far take, beyond those of the prompt."""
-        num_tokens = len(self._prompt)
-        outputs = filter(None, self.request.outputs.values()) if self.request else ()
+        if not (self.request and any(self.request.outputs.values())):
+            return 0
+        num_tokens, outputs = len(self._prompt), self.request.outputs.values()
         return sum(serving.pages_for(num_tokens + len(tokens)) - serving.pages_for(num_tokens) for tokens in outputs)
 
     def context(self, route: Route[M]) -> Placement[M] | None:
@@ -120,7 +121,9 @@ class RoutePlanner(Generic[M]):
     def _cohorts(self) -> list[Cohort[M]]:
         num_generated = max(map(len, self.request.outputs.values()), default=0) if self.request else 0
         cohorts = self._view.cohorts_for(len(self._prompt) + num_generated, self.needs())
-        return [cohort for cohort in cohorts if self.weights in (None, cohort.format.weights)]
+        if self.weights is None:
+            return cohorts
+        return [cohort for cohort in cohorts if cohort.format.weights == self.weights]
 
     def _route_in(self, cohort: Cohort[M]) -> Route[M] | None:
         group = self._allowed(cohort.generation or cohort.context)

@@ -144,9 +144,10 @@ def _room_wait(prompt: MatchedPrompt, worker: Worker, num_local: int) -> int:
     """How long the prompt would wait for a running place and for memory, in tokens of work."""
     if not worker.num_sequences:
         return 0
-    # If more of the prompt is there than all idle blocks could hold, running sequences share the rest, at no cost.
-    num_shared = max(0, prompt.num_pages * num_local // prompt.num_tokens - worker.cached_pages)
-    num_missing = prompt.num_pages + prompt.num_output_pages - num_shared - worker.spare_pages
+    num_missing = prompt.num_pages + prompt.num_output_pages - worker.spare_pages
+    if num_missing > 0:
+        # If more of the prompt is there than all idle blocks could hold, running sequences share the rest, at no cost.
+        num_missing -= max(0, prompt.num_pages * num_local // prompt.num_tokens - worker.cached_pages)
     if num_missing <= 0 and worker.num_sequences < worker.max_running:
         return 0
     return ROOM_WAIT_TOKENS + max(0, num_missing) * prompt.block_size

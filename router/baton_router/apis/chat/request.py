@@ -89,14 +89,16 @@ def adapt(body: ChatBody, images: Images) -> ParsedRequest:
     if body.add_special_tokens:
         raise RequestError("The chat template adds them. Remove add_special_tokens.", param="add_special_tokens")
     request = body.request_for_choices(conversation_of(body, images), body.max_completion_tokens or body.max_tokens)
-    request.constraints = _with_tool_choice(request.constraints, body)
+    if body.tool_choice or body.parallel_tool_calls is False:
+        request.constraints = _with_tool_choice(request.constraints, body)
     if body.reasoning and body.reasoning.max_tokens is not None:
         request.constraints = replace(request.constraints, max_reasoning_tokens=body.reasoning.max_tokens)
     return request
 
 
 def conversation_of(body: ChatBody, images: Images) -> Conversation:
-    conversation = body.conversation(messages_of(body.messages, images), _tools(body.tools or []), _injected(body))
+    messages = messages_of(body.messages, images)
+    conversation = body.conversation(messages, _tools(body.tools) if body.tools else [], _injected(body))
     for key in ("add_generation_prompt", "continue_final_message", "documents"):
         if (value := getattr(body, key)) is not None:
             if conversation.requested.get(key, value) != value:
