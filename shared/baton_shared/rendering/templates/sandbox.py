@@ -4,7 +4,9 @@ This is the only module that depends on jinja2's internals: how `Namespace` stor
 sandbox allows, and the type of a template's globals.
 """
 
+import io
 import json
+import marshal
 from collections.abc import MutableMapping
 from typing import Any, NoReturn
 
@@ -15,6 +17,9 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+_LARGE_BYTES = 2**19
+_MARSHAL_VERSION = 2  # Later versions are slower, because they look for objects that occur twice.
 
 
 class _GenerationTag(Extension):
@@ -39,7 +44,23 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, check_circular=False, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    if not _is_large(value):
+        return encoder.encode(value)
+    # `encode` is one call into C, which holds the GIL to its end. This is slower, but lets the event loop run.
+    text = io.StringIO()
+    text.writelines(encoder.iterencode(value))
+    return text.getvalue()
+
+
+def _is_large(value: Any) -> bool:
+    """`marshal` measures a value in a small part of the time that `json` takes to write it."""
+    try:
+        return len(marshal.dumps(value, _MARSHAL_VERSION)) > _LARGE_BYTES
+    except ValueError:  # It holds one of Jinja's own types.
+        return False
 
 
 class _Namespace(Namespace):
