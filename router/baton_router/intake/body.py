@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from baton_router.intake.spelling import check_spelling
+from baton_router.intake.threads import call_with_break
 from baton_shared.errors import RequestError
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ MAX_NESTING = 64
 
 # Decoding makes a Python object for each value, and holds the GIL until it is done. So the size in bytes is not enough
 # of a limit. Each row has the characters that stand for one such thing, the most that there may be, and their name.
-MAX_COUNTS = ((b"[{", 250_000, "arrays and objects"), (b":", 200_000, "keys"), (b",", 1_100_000, "values"))
+MAX_COUNTS = ((b"[{", 250_000, "arrays and objects"), (b":", 160_000, "keys"), (b",", 1_100_000, "values"))
 MAX_STRINGS = 500_000  # A string costs more than another value.
 
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
@@ -60,8 +61,8 @@ def decode(data: bytes, schema: type[T]) -> T:
     data = data.removeprefix(codecs.BOM_UTF8)
     _check_counts(data)
     try:
-        body = _decoder(cast(type, schema)).decode(data)
-        check_spelling(data, cast(type, schema))
+        body = call_with_break(_decoder(cast(type, schema)).decode, data)
+        call_with_break(lambda data: check_spelling(data, cast(type, schema)), data)
     except msgspec.ValidationError as error:
         raise _invalid(error) from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
