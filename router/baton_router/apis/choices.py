@@ -97,7 +97,7 @@ class ChoicesReply(ABC):
         self._num_top_logprobs = body.num_top_logprobs()
         self._num_top_prompt_logprobs = body.prompt_logprobs
         self._with_logprobs = self._num_top_logprobs is not None
-        self._with_token_ids = bool(body.return_token_ids)
+        self._with_token_ids = output.keeps_tokens = bool(body.return_token_ids)
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
 
     @cached_property
@@ -161,7 +161,9 @@ class ChoicesReply(ABC):
     def _choice_with_logprobs(self, total: Delta) -> dict[str, Any]:
         for token in total.tokens:  # they have more alternatives if `prompt_logprobs` asked for more
             token.logprobs = token.logprobs and with_top(token.logprobs, self._num_top_logprobs or 0)
-        return self._whole_choice(total)
+        choice = self._whole_choice(total)
+        total.tokens, total.parts = [], None  # freeing those of all choices at once would hold up the event loop
+        return choice
 
     def _usage(self) -> dict[str, Any]:
         num_prompt_tokens, num_output_tokens = self._output.num_prompt_tokens, self._output.num_output_tokens

@@ -16,6 +16,7 @@ from baton_shared.wire.messages import TokenOutput
 
 # JSON has no infinity. This is what OpenAI reports for a token that is all but impossible.
 _LEAST_LOGPROB = -9999.0
+_ENTRIES_PER_RAW = 256
 
 
 class TokenIdLabels(TokenTexts):
@@ -35,6 +36,8 @@ def finite(logprob: float) -> float:
 
 
 def logprob_entries(tokens: Iterable[TokenOutput], vocabulary: TokenTexts) -> list[Any]:
+    """A list that encodes as the entries would. Each `Raw` in it holds many, so there are few objects to free."""
+
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         spelling = list(vocabulary.bytes_of(token_id))
         return {"token": vocabulary.label(token_id), "logprob": finite(logprob), "bytes": spelling}
@@ -44,7 +47,8 @@ def logprob_entries(tokens: Iterable[TokenOutput], vocabulary: TokenTexts) -> li
         for token in tokens
         if (logprobs := token.logprobs)
     )
-    return [Raw(msgspec.json.encode(each)) for each in entries]
+    encoded = [msgspec.json.encode(each) for each in entries]
+    return [Raw(b",".join(encoded[at : at + _ENTRIES_PER_RAW])) for at in range(0, len(encoded), _ENTRIES_PER_RAW)]
 
 
 def prompt_logprobs(prompt: Sequence[int], scores: list[Logprobs], num_top: int, vocabulary: TokenTexts) -> Raw:

@@ -15,6 +15,8 @@ from baton_router.output.stops import StopStrings
 from baton_shared.errors import RequestError
 from baton_shared.wire.messages import TokenOutput
 
+_READS_PER_JOIN = 64
+
 
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "tool_calls"]
@@ -104,6 +106,7 @@ class RequestOutput:
         self.dispatched_requests = dispatched_requests
         self.choices = choices
         self.num_open = len(choices)
+        self.keeps_tokens = False  # Whether `whole` returns the tokens even if they have no logprobs.
         self._source = (
             dispatched_requests[0]
             if len(dispatched_requests) == 1
@@ -137,19 +140,26 @@ class RequestOutput:
         return deltas
 
     async def whole(self) -> list[Delta]:
-        """Wait until every choice has ended, and return one delta for each choice, in order, with all of its output."""
+        """Wait until every choice has ended, and return one delta for each choice, in order, with all of its output.
+
+        It holds as few objects as it can, because freeing several for each token of many replies pauses other streams.
+        """
         with_logprobs = self.rendered_requests[0].sampling.num_logprobs is not None
         totals = [Delta(index, [], [], parts=[] if with_logprobs else None) for index in range(len(self.choices))]
+        num_reads = 0
         while self.num_open:
             for delta in await self.deltas():
                 total = totals[delta.choice]
-                total.tokens += delta.tokens
+                if with_logprobs or self.keeps_tokens:
+                    total.tokens += delta.tokens
                 total.events += delta.events
                 total.finish = delta.finish
                 if total.parts is not None:
                     total.parts.append(delta)
-        for total in totals:
-            total.events = _joined(total.events)
+            num_reads += 1
+            if num_reads % _READS_PER_JOIN == 0 or not self.num_open:
+                for total in totals:
+                    total.events = _joined(total.events)
         return totals
 
     def close(self) -> None:
