@@ -5,6 +5,7 @@ import codecs
 import functools
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
@@ -26,6 +27,7 @@ MAX_STRINGS = 500_000  # A string costs more than another value.
 _ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _SLICE_BYTES = 2**18  # a large body is scanned in slices, so that other threads get the GIL in between
 _THREADED_JOIN_BYTES = 2**20  # from this size on, joining bytes releases the GIL
+_JOINER = ThreadPoolExecutor(1, "join")  # more threads would compete with the event loop for cores
 _FAULT = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -54,7 +56,9 @@ async def receive(http: web.Request) -> bytes:
                 raise _too_large(limit)
     except web.RequestPayloadError as error:
         raise RequestError("The request body does not match its Content-Encoding or its length.") from error
-    return await asyncio.to_thread(b"".join, pieces) if num_bytes > _THREADED_JOIN_BYTES else b"".join(pieces)
+    if num_bytes <= _THREADED_JOIN_BYTES:
+        return b"".join(pieces)
+    return await asyncio.get_running_loop().run_in_executor(_JOINER, b"".join, pieces)
 
 
 def decode(data: bytes, schema: type[T]) -> T:
