@@ -27,6 +27,9 @@ from baton_worker.relay.outbox import Outbox
 
 log = logging.getLogger(__name__)
 
+# A router takes longer to read prompt scores than we to send them. Without a pause, tokens would queue behind them.
+_BETWEEN_SCORES_SECONDS = 0.001
+
 _COMMANDS: StrictDecoder[Command | Heartbeat] = StrictDecoder(Command | Heartbeat)
 
 
@@ -85,7 +88,7 @@ class Connection:
             except ConnectionError:
                 return
             if outbox.has_news.is_set():  # Neither `wait` nor `send_bytes` would let the engine run in between.
-                await asyncio.sleep(0)
+                await asyncio.sleep(_BETWEEN_SCORES_SECONDS if outbox.has_unsent_scores else 0)
         await self._socket.close(code=WSCloseCode.TRY_AGAIN_LATER, message=b"a step hangs")
 
     def _refuse(self, request_id: str, error: msgspec.ValidationError) -> Cancel:

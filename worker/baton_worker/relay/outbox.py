@@ -21,6 +21,10 @@ class Outbox:
         self._outputs: list[TokenOutput] = []
         self._unsent_scores: dict[str, deque[PromptScores]] = {}  # By request id.
 
+    @property
+    def has_unsent_scores(self) -> bool:
+        return bool(self._unsent_scores)
+
     def notify(self, notice: Notice) -> None:
         if isinstance(notice, Reuse) and len(scores := notice.prompt_scores) > SCORES_PER_FRAME and self._splits_scores:
             self._unsent_scores[notice.request_id] = deque(

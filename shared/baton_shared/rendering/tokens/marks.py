@@ -18,6 +18,7 @@ from baton_shared.errors import RequestError
 
 MARK = "\udc00"  # a lone surrogate, which valid text never contains; fused marks are other surrogates
 
+_SLICE_LENGTH = 2**20
 _REASONING_MARKER = re.compile(r"think|thought|reason|<\|channel>|<channel\|>", re.IGNORECASE)
 
 
@@ -76,6 +77,8 @@ class ControlTokens:
         return text
 
     def unfuse(self, text: str) -> str:
+        if len(text) > _SLICE_LENGTH:  # Each call holds the GIL, so other threads run only between slices.
+            return "".join([self.unfuse(text[at : at + _SLICE_LENGTH]) for at in range(0, len(text), _SLICE_LENGTH)])
         for marked, fused in self._fusions:
             text = text.replace(fused, marked)
         return text
