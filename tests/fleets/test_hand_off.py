@@ -204,8 +204,8 @@ def test_unlike_workers_exchange_no_blocks_and_the_log_names_the_field(fleet, ti
     }[field]()
     fleet.start(context=0, generation=0)
     generation = fleet.add_worker("generation", name="generation", kv_cache_tokens=512, **REAL)
+    fleet.wait("generation")  # A fleet serves the weights that were ready first.
     fleet.add_worker("context", kv_cache_tokens=512, **REAL | change)
-    fleet.wait("generation")
     eventually(lambda: field in fleet.router.log)
     reply = complete(fleet.router, prompt(100), 8)
     assert (reply.context, reply.tokens) == ("generation", checkpoints.greedy(tiny_model, prompt(100), 8))
