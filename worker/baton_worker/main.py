@@ -15,7 +15,6 @@ from baton_shared.logs.privacy import censor_uncaught_errors
 from baton_shared.rendering.renderer import Renderer
 from baton_shared.wire import network
 from baton_shared.wire.signing import Keyring, Receiver
-from baton_worker.cache.capacity import core_quota
 from baton_worker.engine.grammar import Grammars
 from baton_worker.engine.loop import Engine
 from baton_worker.engine.step import Runner
@@ -85,7 +84,7 @@ class Worker:
         from baton_worker.runner.model_runner import ModelRunner
         from baton_worker.runner.parallel.ranks import load_parallel
 
-        num_cores = count_cores(core_quota())
+        num_cores = count_cores()
         load = load_parallel if self._settings.tensor_parallel > 1 else load_runner
         runner = load(self._settings, self._checkpoint)
         if isinstance(runner, ModelRunner) and (path := os.environ.get(CORES_VARIABLE)):

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from baton_worker.cache.capacity import core_quota
+
 _NUM_SLOTS = 256  # more than the workers that one host may have
 _SLOT_BYTES = 8
 # A worker counts as busy for this long after a step, since its next step has usually been scheduled already.
@@ -52,6 +54,6 @@ def _try_to_lock(descriptor: int, slot: int) -> bool:
     return False
 
 
-def count_cores(quota: float) -> int:
+def count_cores() -> int:
     """The cores that this process may fill. Call it before torch's number of threads is changed."""
-    return max(1, int(min(torch.get_num_threads(), quota)))
+    return max(1, int(min(torch.get_num_threads(), core_quota())))

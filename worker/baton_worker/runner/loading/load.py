@@ -14,6 +14,7 @@ from baton_shared.checkpoint import Checkpoint
 from baton_shared.errors import StartupError
 from baton_worker.cache import capacity
 from baton_worker.runner.device import hardware
+from baton_worker.runner.device.cores import count_cores
 from baton_worker.runner.device.heap import settle_heap
 from baton_worker.runner.device.memory import Memory, largest_step, memory_of_gpu, memory_of_host
 from baton_worker.runner.forward.cuda_graphs import with_graphs
@@ -58,8 +59,7 @@ def open_model(settings: WorkerSettings, checkpoint: Checkpoint) -> LoadedModel:
     device = hardware.choose_device(settings.device)
     dtype = hardware.choose_dtype(settings.dtype, device)
     num_sharers = settings.device_sharers * settings.tensor_parallel
-    num_cores = min(torch.get_num_threads(), capacity.core_quota())
-    torch.set_num_threads(settings.threads or max(1, int(num_cores / num_sharers)))
+    torch.set_num_threads(settings.threads or max(1, count_cores() // num_sharers))
 
     if settings.random_weights:
         log.warning("The weights are random, so the answers are noise")
